@@ -9,10 +9,11 @@ ROOT = Path(__file__).parent
 PYTHONS = ["3.11", "3.13"]  # with JAX 0.10 and JAX 0.12
 # What leans hardest on JAX's internals, and so runs on both lines.
 CORE_TESTS = [
-    "tests/transforms",
+    "tests/batching",
+    "tests/jaxprs",
     "tests/linear/test_primitive.py",
-    "tests/adjoint/test_transformations.py",
-    "tests/solvers/test_contract.py",
+    "tests/derivatives/test_transformations.py",
+    "tests/methods/test_contract.py",
     "tests/test_docs.py",
     "tests/test_sharding.py",
 ]

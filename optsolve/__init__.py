@@ -1,51 +1,51 @@
 """Root finding, least squares, minimisation and linear solves in JAX."""
 
 from optsolve import compat
-from optsolve._adjoint.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._api.batch_map import batch_map
 from optsolve._api.entry_points import fixed_point, least_squares, minimise, root_find
 from optsolve._api.linear_solve import linear_solve
 from optsolve._api.norms import max_norm, rms_norm, two_norm
-from optsolve._fitting.curve_fit import curve_fit
-from optsolve._fitting.fit import Fit
-from optsolve._fitting.summary import summary
+from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
 from optsolve._linear.qr import QR
 from optsolve._linear.sparse import SparseLU
-from optsolve._problem.compression import Sparse
-from optsolve._problem.problem import Point
-from optsolve._solution import RESULTS, Solution
-from optsolve._solvers.auto import (
+from optsolve._methods.auto import (
     Auto,
     BestSoFarFixedPoint,
     BestSoFarLeastSquares,
     BestSoFarMinimiser,
     BestSoFarRootFinder,
 )
-from optsolve._solvers.bracketing import Bisection, Chandrupatla
-from optsolve._solvers.conjugate_gradient import (
+from optsolve._methods.bracketing import Bisection, Chandrupatla
+from optsolve._methods.conjugate_gradient import (
     NonlinearCG,
     dai_yuan,
     fletcher_reeves,
     hestenes_stiefel,
     polak_ribiere,
 )
-from optsolve._solvers.custom import AbstractSolver
-from optsolve._solvers.exact_hessian import TrustRegionNewton
-from optsolve._solvers.external import External
-from optsolve._solvers.first_order import GradientDescent, OptaxMinimiser
-from optsolve._solvers.fixed_point import Anderson, FixedPointIteration
-from optsolve._solvers.gauss_newton import (
+from optsolve._methods.custom import AbstractSolver
+from optsolve._methods.exact_hessian import TrustRegionNewton
+from optsolve._methods.external import External
+from optsolve._methods.first_order import GradientDescent, OptaxMinimiser
+from optsolve._methods.fixed_point import Anderson, FixedPointIteration
+from optsolve._methods.gauss_newton import (
     Dogleg,
     GaussNewton,
     IndirectLevenbergMarquardt,
     LevenbergMarquardt,
 )
-from optsolve._solvers.golden import GoldenSearch
-from optsolve._solvers.nelder_mead import NelderMead
-from optsolve._solvers.newton import Broyden, Chord, Newton
-from optsolve._solvers.quasi_newton import BFGS, DFP, LBFGS
+from optsolve._methods.golden import GoldenSearch
+from optsolve._methods.nelder_mead import NelderMead
+from optsolve._methods.newton import Broyden, Chord, Newton
+from optsolve._methods.quasi_newton import BFGS, DFP, LBFGS
+from optsolve._problem.compression import Sparse
+from optsolve._problem.problem import Point
+from optsolve._solution import RESULTS, Solution
+from optsolve._statistics.curve_fit import curve_fit
+from optsolve._statistics.fit import Fit
+from optsolve._statistics.summary import summary
 
 __version__ = "0.1.0"
 

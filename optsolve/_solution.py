@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -72,6 +73,14 @@ class RESULTS(eqx.Enumeration):
         "Tighten that solver's tolerance or loosen `External`'s. If it obeys "
         "constraints that `fn` does not state, pass `verify=False`."
     )
+    infeasible = (
+        "No point satisfies all the constraints, or none near the start does. Look for "
+        "limits that contradict each other or `bounds`."
+    )
+    unbounded = (
+        "The objective falls without limit along a direction that the constraints "
+        "allow. Check its sign, or add the missing constraint."
+    )
 
 
 RESULT_NAMES = tuple(
@@ -91,6 +100,16 @@ def from_code(code: Any) -> RESULTS:
 
 
 SUCCESS = to_code(RESULTS.successful)
+
+
+def outcome(
+    *cases: tuple[Any, RESULTS], otherwise: RESULTS | None = None
+) -> Int[Array, ""]:
+    """The code of the first case that holds; failing that `otherwise`, or `RUNNING`."""
+    code: Any = RUNNING if otherwise is None else to_code(otherwise)
+    for holds, result in reversed(cases):
+        code = lax.select(holds, to_code(result), code)
+    return code
 
 
 class History(NamedTuple):

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from optsolve._api.entry_points import minimise
+from optsolve._methods.quasi_newton import BFGS
 from optsolve._solution import RESULTS
-from optsolve._solvers.quasi_newton import BFGS
 
 __all__ = ["OptimizeResults", "minimize"]
 

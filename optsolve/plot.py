@@ -11,11 +11,11 @@ from jaxtyping import ArrayLike, PyTree
 from scipy import special
 
 from optsolve._extras import require
-from optsolve._fitting.bands import curve_with_error
-from optsolve._fitting.data import Model, as_arrays
-from optsolve._fitting.fit import Fit
-from optsolve._fitting.summary import check_concrete
 from optsolve._solution import RESULT_NAMES, Solution, to_code
+from optsolve._statistics.bands import curve_with_error
+from optsolve._statistics.data import Model, as_arrays
+from optsolve._statistics.fit import Fit
+from optsolve._statistics.summary import check_concrete
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

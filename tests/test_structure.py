@@ -16,8 +16,8 @@ PACKAGE = Path(optsolve.__file__).parent
 TOP = ["__init__", "compat", "diffrax", "plot"]
 LAYERS = [
     *TOP,
-    *["_fitting", "_api", "_adjoint", "_loop", "_solvers", "_problem", "_linear"],
-    *["_transforms", "_solution", "_extras"],
+    *["_statistics", "_api", "_derivatives", "_methods", "_iteration", "_models"],
+    *["_problem", "_linear", "_batching", "_jax", "_solution", "_extras"],
 ]
 
 

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._adjoint.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._api.unknowns import spread_over
+from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._iteration.method import Solver
+from optsolve._jax.closure import is_tracer
 from optsolve._problem.compression import Sparse
 from optsolve._problem.layout import is_complex
 from optsolve._problem.losses import LOSSES
-from optsolve._solvers.method import Solver
-from optsolve._transforms.closure import is_tracer
 
 _OPTIONS = ("lower", "upper", "jac", "autodiff_mode", "preconditioner", "resume")
 

@@ -17,10 +17,10 @@ from jax.extend.core import primitives
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from optsolve._loop.reporting import ProgressBar
-from optsolve._transforms.closure import trace
-from optsolve._transforms.errors import check_p
-from optsolve._transforms.jaxprs import evaluate
+from optsolve._batching.errors import check_p
+from optsolve._iteration.reporting import ProgressBar
+from optsolve._jax.closure import trace
+from optsolve._jax.jaxprs import evaluate
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**12, 2**16
 

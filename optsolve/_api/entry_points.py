@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from optsolve._adjoint.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._api import arguments
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns, unwrap_array
+from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._iteration.method import Solver
 from optsolve._problem.problem import Kind
 from optsolve._solution import Solution
-from optsolve._solvers.method import Solver
 
 Fn = Callable[[Any, Any], Any]
 Adjoint = ImplicitAdjoint | RecursiveCheckpointAdjoint

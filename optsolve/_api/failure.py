@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optsolve._batching.errors import raise_if
 from optsolve._linear.vectors import largest
 from optsolve._solution import (
     RESULT_NAMES,
@@ -16,7 +17,6 @@ from optsolve._solution import (
     from_code,
     to_code,
 )
-from optsolve._transforms.errors import raise_if
 
 
 def _describe(entry: str, measure: str, code: Any, steps: Any, size: Any = None) -> str:

@@ -19,16 +19,16 @@ from optsolve._api.unknowns import (
     unwrap_array,
     with_precision,
 )
+from optsolve._jax.closure import Closure, split_arrays, trace
+from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
+from optsolve._jax.modes import forward_variant
+from optsolve._jax.sparsity import detect_pattern
 from optsolve._linear.krylov import function_operator
-from optsolve._linear.vectors import concatenate_leaves, epsilon
+from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
 from optsolve._problem.layout import Layout, is_complex, widest_real
 from optsolve._problem.losses import robust_residual
-from optsolve._problem.modes import forward_variant
-from optsolve._problem.problem import Kind, Problem, Vector
-from optsolve._problem.sparsity import detect_pattern
-from optsolve._transforms.closure import Closure, split_arrays, trace
-from optsolve._transforms.control import vary, vary_arrays, varying_axes
+from optsolve._problem.problem import Kind, Problem
 
 _UNTRACEABLE = {
     jax.errors.TracerArrayConversionError: (

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from optsolve._api.flatten import Statement
+from optsolve._jax.closure import split_arrays
+from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._linear.vectors import Vector
 from optsolve._problem.layout import Layout
-from optsolve._problem.problem import Vector
-from optsolve._transforms.closure import split_arrays
-from optsolve._transforms.control import vary, varying_axes
 
 _log = logging.getLogger("optsolve")
 

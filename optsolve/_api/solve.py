@@ -11,23 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from optsolve._adjoint.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._adjoint.attach import attach_derivative, is_inexact
-from optsolve._adjoint.implicit import implicit_rule
-from optsolve._adjoint.plan import plan_for
-from optsolve._adjoint.unrolled import unrolled_rule
 from optsolve._api.flatten import Statement, flat_like, flatten
 from optsolve._api.host import call_host
 from optsolve._api.unknowns import spread_over
+from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._derivatives.attach import attach_derivative, is_inexact
+from optsolve._derivatives.implicit import implicit_rule
+from optsolve._derivatives.plan import plan_for
+from optsolve._derivatives.unrolled import unrolled_rule
+from optsolve._iteration.convergence import Tolerance
+from optsolve._iteration.driver import (
+    OUT_OF_STEPS,
+    Answer,
+    Finished,
+    Observer,
+    Run,
+    drive,
+)
+from optsolve._iteration.method import Context, Solver, Stage
+from optsolve._iteration.reporting import ProgressBar, print_step
 from optsolve._linear.system import constant
-from optsolve._linear.vectors import all_finite
-from optsolve._loop.driver import OUT_OF_STEPS, Answer, Finished, Observer, Run, drive
-from optsolve._loop.reporting import ProgressBar, print_step
-from optsolve._problem.problem import Problem, Vector
-from optsolve._solution import RESULTS, RUNNING, SUCCESS, Solution, from_code, to_code
-from optsolve._solvers.auto import unwrapped
-from optsolve._solvers.method import Context, Solver, Stage
-from optsolve._solvers.stopping import Tolerance, count, outcome
+from optsolve._linear.vectors import Vector, all_finite, count
+from optsolve._methods.auto import unwrapped
+from optsolve._problem.problem import Problem
+from optsolve._solution import (
+    RESULTS,
+    RUNNING,
+    SUCCESS,
+    Solution,
+    from_code,
+    outcome,
+    to_code,
+)
 
 _SOLVES = {
     "minimum": ("minimum", "least_squares", "root", "fixed_point"),

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from optsolve._jax.closure import is_tracer
 from optsolve._problem.layout import is_complex, real_dtype
-from optsolve._transforms.closure import is_tracer
 
 
 def unwrap_array(x: Any) -> Any:

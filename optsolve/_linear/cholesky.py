@@ -16,11 +16,7 @@ from optsolve._linear.direct import (
     verdict,
 )
 from optsolve._linear.kernels import SMALL, substitute
-from optsolve._linear.vectors import (
-    all_finite,
-    matvec,
-    probe,
-)
+from optsolve._linear.vectors import all_finite, matvec, probe
 
 
 class CholeskyFactors(Factors):

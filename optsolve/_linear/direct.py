@@ -11,10 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Inexact, Int, PyTree
 
 from optsolve._linear.kernels import substitute
-from optsolve._linear.vectors import (
-    concatenate_leaves,
-    split_like,
-)
+from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._solution import RESULTS, SUCCESS, to_code
 
 

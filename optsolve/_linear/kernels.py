@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from optsolve._jax.fusion import once
+from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear import unrolled
 from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import matvec
-from optsolve._transforms.control import vary, varying_axes
-from optsolve._transforms.fusion import once
 
 SMALL = 10
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import PyTree
 
+from optsolve._jax.closure import Closure, trace
+from optsolve._jax.manual_axes import retype, vary, varying_axes
 from optsolve._linear.vectors import epsilon
-from optsolve._transforms.closure import Closure, trace
-from optsolve._transforms.control import retype, vary, varying_axes
 
 _TAGS = {
     lx.symmetric_tag: lx.is_symmetric,

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from optsolve._batching.control import when
+from optsolve._jax.fusion import once
 from optsolve._linear import kernels, unrolled
 from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import (
@@ -28,8 +30,6 @@ from optsolve._linear.vectors import (
     probe,
     tiny,
 )
-from optsolve._transforms.control import when
-from optsolve._transforms.fusion import once
 
 _LARGEST_DEFERRED = 20  # beyond this, LAPACK's arithmetic repays its call
 

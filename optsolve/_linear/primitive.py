@@ -19,17 +19,17 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Inexact, Int
 
+from optsolve._batching import schedule
+from optsolve._batching.containment import gate, poison, shield
+from optsolve._batching.errors import raise_on_use
+from optsolve._batching.levels import Levels, add_level, lockstep, output_avals
+from optsolve._jax.closure import split_arrays
+from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._linear.direct import DirectState, Factors
 from optsolve._linear.lu import LU
 from optsolve._linear.system import System, constant
 from optsolve._linear.vectors import all_finite
 from optsolve._solution import RESULTS, SUCCESS, to_code
-from optsolve._transforms import schedule
-from optsolve._transforms.closure import split_arrays
-from optsolve._transforms.containment import gate, poison, shield
-from optsolve._transforms.control import vary, vary_arrays, varying_axes
-from optsolve._transforms.errors import raise_on_use
-from optsolve._transforms.levels import Levels, add_level, lockstep, output_avals
 
 _TANGENT_FAILED = (
     "The linear solve for a derivative failed: the operator is singular, or an "

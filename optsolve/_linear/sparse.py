@@ -15,10 +15,10 @@ import scipy.sparse
 import scipy.sparse.linalg
 from jaxtyping import Array, Inexact, Int
 
+from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import AbstractDirectSolver, Factors, verdict
 from optsolve._linear.vectors import all_finite, epsilon, probe
-from optsolve._transforms.control import vary, varying_axes
 
 
 class SparseMatrix(eqx.Module):

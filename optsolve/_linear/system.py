@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
+from optsolve._batching.scheduled import scheduled
+from optsolve._jax.manual_axes import retype, varying_axes
 from optsolve._linear.choice import is_iterative
 from optsolve._linear.direct import AbstractDirectSolver
 from optsolve._linear.gmres import for_mesh
@@ -23,8 +25,6 @@ from optsolve._linear.vectors import (
     split_like,
 )
 from optsolve._solution import RESULTS, SUCCESS, to_code
-from optsolve._transforms.control import retype, varying_axes
-from optsolve._transforms.scheduled import scheduled
 
 _SINGULAR = to_code(RESULTS.singular)
 _NONFINITE_INPUT = to_code(RESULTS.nonfinite_input)

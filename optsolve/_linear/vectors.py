@@ -6,7 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+Flag = Bool[Array, ""]
+Scalar = Float[Array, ""]
+Vector = Float[Array, " n"]
 
 # Up to this many entries, multiply-and-add fuses with its neighbours and beats BLAS.
 _FUSED_PRODUCT = 2048
@@ -85,6 +89,18 @@ def divide(a: Any, b: Any, otherwise: Any = 0) -> Array:
     """`a / b`, or `otherwise` where `b` is zero. Its derivative stays finite."""
     zero = b == 0
     return jnp.where(zero, otherwise, a / jnp.where(zero, 1, b))
+
+
+def mask(free: Bool[Array, " n"] | None, x: Vector) -> Vector:
+    return x if free is None else jnp.where(free, x, 0)
+
+
+def count(value: int = 0) -> Int[Array, ""]:
+    return jnp.asarray(value, np.int32)
+
+
+def bump(counter: Int[Array, ""], by: Any) -> Int[Array, ""]:
+    return counter + jnp.asarray(by).astype(np.int32)
 
 
 def probe(size: int, dtype: Any) -> Inexact[Array, " size"]:

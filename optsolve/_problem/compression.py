@@ -12,7 +12,7 @@ import scipy.sparse
 from jaxtyping import Array, Float
 
 from optsolve._linear.sparse import SparseMatrix
-from optsolve._problem.sparsity import colour_columns
+from optsolve._problem.colouring import colour_columns
 
 
 class _Pattern:

@@ -11,19 +11,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from optsolve._jax.closure import Closure
+from optsolve._jax.identity import at_identity
+from optsolve._jax.jaxprs import all_equations
+from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._jax.modes import OPAQUE, Modes, forward_variant, supported_modes
 from optsolve._linear.krylov import function_operator, options_for
 from optsolve._linear.sparse import SparseMatrix, is_sparse
-from optsolve._linear.vectors import dot
+from optsolve._linear.vectors import Vector, dot
 from optsolve._problem.compression import Compression
 from optsolve._problem.layout import Layout
-from optsolve._problem.modes import OPAQUE, Modes, forward_variant, supported_modes
-from optsolve._transforms.closure import Closure
-from optsolve._transforms.control import vary, varying_axes
-from optsolve._transforms.identity import at_identity
-from optsolve._transforms.jaxprs import all_equations
 
 Kind = Literal["root", "fixed_point", "least_squares", "minimum"]
-Vector = Float[Array, " n"]
 
 DENSE_LIMIT = 2**28  # entries: 2 GiB in float64
 # Up to this many unknowns, forward mode beats a checkpointed reverse pass.

@@ -5,13 +5,23 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from optsolve._batching.control import select
+from optsolve._iteration.convergence import has_run_away
+from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.lu import LUFactors
-from optsolve._linear.vectors import all_finite, largest, matvec, normaliser, tiny
-from optsolve._problem.problem import Kind, Point, Problem, Vector
-from optsolve._solution import RESULTS
-from optsolve._solvers.method import Context, Method, Proposal
-from optsolve._solvers.stopping import Flag, Scalar, count, has_run_away, outcome
-from optsolve._transforms.control import select
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    count,
+    largest,
+    matvec,
+    normaliser,
+    tiny,
+)
+from optsolve._problem.problem import Kind, Point, Problem
+from optsolve._solution import RESULTS, outcome
 
 _MOST_REJECTIONS = 40
 # A perturbation at the rounding level needs about this many steps to grow into view.

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, PyTree
 
 from optsolve._api.arguments import check_solver
 from optsolve._api.entry_points import root_find
+from optsolve._iteration.method import Solver
+from optsolve._linear.vectors import Flag
+from optsolve._methods.auto import unwrapped
+from optsolve._methods.newton import Chord
 from optsolve._problem.layout import Layout, is_complex
 from optsolve._solution import RESULT_NAMES, RESULTS
-from optsolve._solvers.auto import unwrapped
-from optsolve._solvers.method import Solver
-from optsolve._solvers.newton import Chord
-from optsolve._solvers.stopping import Flag
 
 
 class _Search(NamedTuple):

@@ -16,9 +16,9 @@ from optsolve._api.entry_points import prepare
 from optsolve._api.operators import inexact
 from optsolve._api.solve import solve
 from optsolve._api.unknowns import split_unknowns
+from optsolve._batching.errors import raise_if
+from optsolve._jax.closure import is_tracer, trace
 from optsolve._solution import RESULT_NAMES, SUCCESS, Solution, to_code
-from optsolve._transforms.closure import is_tracer, trace
-from optsolve._transforms.errors import raise_if
 from optsolve.diffrax._dynamics import FollowDynamics
 
 

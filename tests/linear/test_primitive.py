@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval as pe
 from numpy.testing import assert_allclose
 
 import optsolve as ox
-from optsolve._transforms.jaxprs import all_equations
+from optsolve._jax.jaxprs import all_equations
 from tests import stacks
 
 

@@ -1,0 +1,1 @@
+"""How solves behave under `vmap`: schedules, branches and failed lanes."""

@@ -1,0 +1,75 @@
+"""Control flow that stays cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+from jaxtyping import Array, Bool
+
+from optsolve._jax.manual_axes import vary, varying_axes
+
+T = TypeVar("T")
+
+
+def select(pred: Bool[Array, ""], on_true: T, on_false: T) -> T:
+    """`jnp.where` over pytrees. `lax.select` is several times quicker to trace."""
+
+    def pick(a: Any, b: Any) -> Any:
+        if a is b:
+            return a
+        kinds = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in (a, b)]
+        if kinds[0] == kinds[1] and kinds[0][1] is not None:
+            return lax.select(pred, a, b)
+        return jnp.where(pred, a, b)
+
+    return jax.tree.map(pick, on_true, on_false)
+
+
+def while_loop(
+    keep_going: Callable[[T], Any], body: Callable[[T], T], start: T, like: Any = ()
+) -> T:
+    """`lax.while_loop`, with a carry that varies over devices as it or `like` does."""
+    axes = varying_axes((start, like))
+    return lax.while_loop(keep_going, lambda x: vary(body(x), axes), vary(start, axes))
+
+
+_any_lane_p = core.Primitive("optsolve_any_lane")
+_any_lane_p.def_impl(lambda pred: pred)
+_any_lane_p.def_abstract_eval(lambda pred: pred)
+mlir.register_lowering(_any_lane_p, lambda ctx, pred: [pred])
+batching.primitive_batchers[_any_lane_p] = lambda args, _: (
+    any_lane(args[0].any()),
+    None,
+)
+
+
+def any_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `pred` holds in any lane of the enclosing `vmap`s; never batched."""
+    return _any_lane_p.bind(pred)
+
+
+# True for one problem, whose branch would not run otherwise; the predicate in a batch.
+_in_branch_p = core.Primitive("optsolve_in_branch")
+_in_branch_p.def_impl(jnp.ones_like)
+_in_branch_p.def_abstract_eval(lambda pred: pred)
+mlir.register_lowering(
+    _in_branch_p, mlir.lower_fun(jnp.ones_like, multiple_results=False)
+)
+batching.primitive_batchers[_in_branch_p] = lambda args, dims: (args[0], dims[0])
+
+
+def if_any(pred: Bool[Array, ""], compute: Callable[[], T], skip: Callable[[], T]) -> T:
+    """`compute()` for every lane if any wants it, so it must not harm the others."""
+    axes = varying_axes(pred)
+    branches = (lambda f=f: vary(f(), axes) for f in (compute, skip))
+    return lax.cond(any_lane(pred), *branches)
+
+
+def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute() if pred else otherwise`. A batch skips it if no lane wants it."""
+    chosen = lambda: select(_in_branch_p.bind(pred), compute(), otherwise)
+    return if_any(pred, chosen, lambda: otherwise)

@@ -1,0 +1,1 @@
+"""The one driver, the globalisations that methods share, and the one verdict."""

@@ -1,0 +1,1 @@
+"""Everything that reads a jaxpr or knows a JAX release."""

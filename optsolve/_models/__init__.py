@@ -1,0 +1,1 @@
+"""Local models of a problem, and their steps."""

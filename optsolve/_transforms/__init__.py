@@ -1,1 +1,0 @@
-"""How our code behaves under JAX's transformations. Nothing here knows of solvers."""
