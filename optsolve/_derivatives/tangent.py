@@ -1,6 +1,7 @@
 """The solution's tangent, from a condition `c(y, params) = 0` that holds there."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from optsolve._linear.system import System, constant
 from optsolve._linear.vectors import (
     Flag,
     Vector,
+    divide,
     largest,
     mask,
     matvec,
@@ -34,6 +36,7 @@ from optsolve._solution import SUCCESS
 
 Map = Callable[[Array], Array]
 _DRIFT = 0.2  # a double root gives 1/2
+_ENTRY_ROUNDING = 256  # in epsilons: room for a sum of many rounded entries
 
 
 class Setting(NamedTuple):
@@ -181,10 +184,14 @@ class _Linearisation(NamedTuple):
         drift = self.drift(error, error)
         if self.setting.plan.form == "dense":
             sizes = jnp.abs(operator.as_matrix())
-            row_sizes, scale = matvec(sizes, jnp.abs(error)), sizes.sum(0)
+            multiply_abs, scale = partial(matvec, sizes), sizes.sum(0)
         else:
-            sizes = operator.fn.with_values(jnp.abs(operator.fn.values))
-            row_sizes, scale = sizes(jnp.abs(error)), sizes.T(jnp.ones_like(left))
+            multiply_abs = operator.fn.with_values(jnp.abs(operator.fn.values))
+            scale = multiply_abs.T(jnp.ones_like(left))
+        # A small entry is only known to the rounding of its row's largest, like the
+        # slope of a saturated `tanh`. A change of that size is no evidence.
+        noise = _ENTRY_ROUNDING * self.setting.problem.epsilon * largest(scale * error)
+        row_sizes = multiply_abs(jnp.abs(error) + divide(noise, scale))
         turn = solve(self.system, drift).value
         turned = largest(scale * turn) > _DRIFT * largest(scale * error)
         return turned | (jnp.abs(drift) > _DRIFT * row_sizes).any()
