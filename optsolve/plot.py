@@ -13,7 +13,7 @@ from scipy import special
 from optsolve._extras import require
 from optsolve._solution import RESULT_NAMES, Solution, to_code
 from optsolve._statistics.bands import curve_with_error
-from optsolve._statistics.data import Model, as_arrays
+from optsolve._statistics.data import Model, data_arrays
 from optsolve._statistics.fit import Fit
 from optsolve._statistics.summary import check_concrete
 
@@ -189,7 +189,11 @@ def fits(
         raise TypeError("`fit` must come from `curve_fit`, but is a plain `Solution`.")
     if not 0 < level < 1:
         raise ValueError(f"`level` must be between 0 and 1, but got {level}.")
-    x, data, batch = as_arrays(x, "x"), np.asarray(y), np.shape(fit.success)
+    x, data, batch = (
+        data_arrays(x, "x"),
+        np.asarray(data_arrays(y, "y")),
+        np.shape(fit.success),
+    )
     real = data.dtype.kind in "fiu"
     if not real or data.ndim not in (1, 2) or data.shape[:-1] != batch:
         raise ValueError(

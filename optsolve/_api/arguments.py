@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._api.unknowns import spread_over
+from optsolve._api.unknowns import refuse_a_pair_for_each, spread_over
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._iteration.method import Solver
 from optsolve._jax.closure import is_tracer
@@ -169,6 +169,7 @@ def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
         )
     if bounds[0] is None and bounds[1] is None:
         return None
+    refuse_a_pair_for_each(bounds, unknowns)
     lower, upper = (_with_every_key(bound, unknowns) for bound in bounds)
     lower = spread_over(lower, unknowns, -np.inf, "The lower bound in `bounds`")
     upper = spread_over(upper, unknowns, np.inf, "The upper bound in `bounds`")

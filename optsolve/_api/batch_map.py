@@ -17,6 +17,7 @@ from jax.extend.core import primitives
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from optsolve._api.arrays import as_arrays
 from optsolve._batching.errors import check_p
 from optsolve._iteration.reporting import ProgressBar
 from optsolve._jax.closure import trace
@@ -257,6 +258,7 @@ def batch_map(
     """
     if not callable(f):
         raise TypeError(f"`f` must be a function of one item, but got {f!r}.")
+    xs = as_arrays(xs, "`xs`")
     size, devices = _checked_items(xs), _checked_mesh(mesh, xs)
     chunk_size = _checked_chunk_size(chunk_size, devices)
     if size == 0:

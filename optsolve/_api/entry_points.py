@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
+from optsolve._api.arrays import as_arrays
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
-from optsolve._api.unknowns import split_unknowns, unwrap_array
+from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._iteration.method import Solver
 from optsolve._problem.problem import Kind
@@ -57,7 +57,7 @@ def prepare(
         fn=fn,
         unknowns=unknowns,
         others=others,
-        args=jax.tree.map(unwrap_array, args),
+        args=as_arrays(args, "`args`"),
         bounds=arguments.checked_bounds(merged.bounds, unknowns),
         jacobian=merged.jacobian,
         preconditioner=merged.preconditioner,

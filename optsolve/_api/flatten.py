@@ -1,5 +1,6 @@
 """Tracing the user's function into a `Problem`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +13,7 @@ import scipy.sparse
 from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import Bounds
+from optsolve._api.arrays import with_floats
 from optsolve._api.operators import flat_operator, inexact
 from optsolve._api.unknowns import (
     firm_precision,
@@ -289,7 +291,17 @@ def _trace_until_consistent(statement: Statement) -> tuple[Layout, Vector, _Trac
     return layout, y0, traced
 
 
+def _with_float_args(statement: Statement) -> Statement:
+    def use(args: Any) -> PyTree:
+        for given in filter(callable, (statement.jacobian, statement.preconditioner)):
+            given(statement.whole(statement.unknowns), args)
+        return dataclasses.replace(statement, args=args).call(statement.unknowns)[2]
+
+    return dataclasses.replace(statement, args=with_floats(use, statement.args))
+
+
 def flatten(statement: Statement) -> Flattened:
+    statement = _with_float_args(statement)
     layout, y0, traced = _trace_until_consistent(statement)
     bounds, jacobian = statement.bounds, statement.jacobian
     lower = upper = given = preconditioner = compression = None

@@ -9,9 +9,10 @@ import lineax as lx
 import numpy as np
 from jaxtyping import PyTree
 
+from optsolve._api.arrays import as_arrays
 from optsolve._api.failure import raise_on_failure
 from optsolve._api.operators import as_matrix, inexact, is_jax_sparse, sparse_matrix
-from optsolve._api.unknowns import refuse_foreign, unwrap_array
+from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.choice import choose_solver, is_iterative
 from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.kernels import SMALL
@@ -59,7 +60,7 @@ def _as_vector(vector: PyTree, operator: Any) -> PyTree:
     )
     if wants_array and isinstance(vector, list | tuple):
         vector = inexact(vector)
-    vector = jax.tree.map(unwrap_array, vector)
+    vector = as_arrays(vector, "`vector`")
     for leaf in jax.tree.leaves(vector):
         refuse_foreign(leaf, "`vector`")
     return jax.tree.map(inexact, vector)

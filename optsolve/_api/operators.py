@@ -10,7 +10,8 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array
 
-from optsolve._api.unknowns import refuse_foreign, unwrap_array
+from optsolve._api.arrays import as_array, from_nested
+from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.sparse import SparseMatrix
 from optsolve._linear.vectors import concatenate_leaves, split_like
@@ -18,7 +19,7 @@ from optsolve._problem.layout import Layout, is_complex
 
 
 def inexact(x: Any) -> Array:
-    x = jnp.asarray(x)
+    x = from_nested(x)
     return (
         x
         if jnp.issubdtype(x.dtype, np.inexact)
@@ -52,7 +53,7 @@ def sparse_matrix(x: Any, argument: str) -> SparseMatrix:
 
 
 def as_matrix(x: Any, argument: str) -> Array:
-    x = unwrap_array(x)
+    x = as_array(x, argument)
     refuse_foreign(x, argument)
     if not (eqx.is_array_like(x) or isinstance(x, list | tuple)):
         raise TypeError(

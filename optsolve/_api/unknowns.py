@@ -1,4 +1,4 @@
-"""Which leaves of `y0` are unknowns, and turning ordinary input into arrays."""
+"""Which leaves of `y0` are unknowns, and arguments that are shaped like them."""
 
 import numbers
 from typing import Any
@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from optsolve._api.arrays import as_array, as_arrays, weakly_typed
 from optsolve._jax.closure import is_tracer
 from optsolve._problem.layout import is_complex, real_dtype
 
 
 def unwrap_array(x: Any) -> Any:
-    if not eqx.is_array(x) and not isinstance(x, type) and hasattr(x, "__jax_array__"):
-        return x.__jax_array__()
-    return x
+    """An output of the user's function, which may wrap a traced array."""
+    return as_array(x, "The output of `fn`")
 
 
 def refuse_foreign(x: Any, argument: str) -> None:
@@ -45,13 +45,12 @@ def _as_unknown(x: Any, in_plain_container: bool) -> Array | None:
     if isinstance(x, numbers.Integral):
         return jnp.asarray(float(x))
     # An integer has no precision of its own, so it takes the problem's as a float does.
-    weak = jnp.full(x.shape, 0.0)
-    return weak.at[...].set(x.astype(weak.dtype))
+    return weakly_typed(x, float)
 
 
 def split_unknowns(y0: PyTree) -> tuple[PyTree, PyTree]:
     """The unknowns, and the leaves that ride along. Each has `None` for the other."""
-    y0 = jax.tree.map(unwrap_array, y0)
+    y0 = as_arrays(y0, "`y0`")
     outside = jax.tree.map(
         lambda node: jax.tree.map(lambda _: jax.tree_util.all_leaves([node]), node),
         y0,
@@ -89,11 +88,11 @@ def spread_over(
     value: PyTree, unknowns: PyTree, missing: float, argument: str
 ) -> PyTree:
     """`value`, a prefix of `y0`, as one array-like for each unknown."""
-    is_none = lambda x: x is None
+    is_none, value = lambda x: x is None, as_array(value, argument)
     listed = isinstance(value, list | tuple) and eqx.is_array(unknowns)
 
     def spread(given: Any, subtree: PyTree) -> PyTree:
-        given = missing if given is None else unwrap_array(given)
+        given = missing if given is None else as_array(given, argument)
         return jax.tree.map(lambda unknown: _fitted(given, unknown, argument), subtree)
 
     if listed:  # numbers in a list, for one array of unknowns
@@ -133,3 +132,31 @@ def _fitted(given: Any, unknown: Array, argument: str) -> Any:
             f"shape {unknown.shape}."
         )
     return given
+
+
+def refuse_a_pair_for_each(bounds: Any, unknowns: PyTree) -> None:
+    """With two unknowns, SciPy's `[(low, high), (low, high)]` is a pair as well.
+
+    A list is refused whenever it could be meant that way. A tuple is `(lower, upper)`,
+    and is refused only if that would leave nothing to solve for.
+    """
+
+    def is_range(pair: Any) -> bool:
+        if type(pair) not in (list, tuple) or len(pair) != 2:
+            return False
+        given = [x for x in pair if x is not None]
+        numeric = all(isinstance(x, numbers.Real) for x in given)
+        return numeric and (len(given) < 2 or given[0] < given[1])
+
+    two = sum(x.size for x in jax.tree.leaves(unknowns)) == 2
+    if not two or not all(map(is_range, bounds)):
+        return
+    first, second = map(tuple, bounds)
+    if isinstance(bounds, list) or (first == second and None not in first):
+        lower, upper = map(list, zip(first, second, strict=True))
+        raise ValueError(
+            f"`bounds` is {bounds!r}, which looks like a pair for each unknown, as in "
+            "SciPy's `minimize`. Here it is the tuple `(lower, upper)`: for those "
+            f"ranges write `bounds=({lower}, {upper})`. If it was meant as `(lower, "
+            "upper)`, pass a tuple of two arrays."
+        )

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from optsolve._api.unknowns import refuse_foreign, unwrap_array
+from optsolve._api.arrays import as_array, is_date, weakly_typed
+from optsolve._api.unknowns import refuse_foreign
 from optsolve._jax.closure import is_tracer
 
 Model = Callable[[Any, Any], Any]
@@ -28,7 +29,7 @@ class Data(eqx.Module):
 
 def _written_shape(node: Any) -> tuple[int, ...] | None:
     """The shape of an array written out as nested sequences of numbers, if any."""
-    if isinstance(node, numbers.Number | np.bool_):
+    if isinstance(node, numbers.Number | np.bool_) or is_date(node):
         return ()
     if type(node) not in (list, tuple, range):
         return None
@@ -43,34 +44,29 @@ def _spells_array(node: Any) -> bool:
     return scalars or bool(_written_shape(node))
 
 
-def _weakly_typed(array: Any, kind: type) -> Array:
-    """Like a Python number, the result takes the precision of whatever it meets."""
-    weak = jnp.full(array.shape, kind(0))
-    return weak.at[...].set(array.astype(weak.dtype))
-
-
 def _as_array(node: Any, argument: str) -> Any:
-    node = unwrap_array(node)
-    refuse_foreign(node, f"`{argument}`")
     if isinstance(node, float | complex) and not eqx.is_array(node):
         return jnp.asarray(node)  # so that a new value does not recompile
     if not _spells_array(node):
+        node = as_array(node, f"`{argument}`")
+        refuse_foreign(node, f"`{argument}`")
         return node
-    if any(map(eqx.is_array, jax.tree.leaves(node))):
+    if any(map(is_tracer, jax.tree.leaves(node))):
         with jax.numpy_dtype_promotion("standard"):
             return jnp.asarray(node)
-    array = np.asarray(node)
+    array = as_array(np.asarray(node), f"`{argument}`")
     weak = {"i": int, "f": float, "c": complex}.get(array.dtype.kind)
-    return array if weak is None else _weakly_typed(array, weak)
+    typed = any(map(eqx.is_array, jax.tree.leaves(node)))
+    return array if weak is None or typed else weakly_typed(array, weak)
 
 
-def as_arrays(tree: PyTree, argument: str) -> PyTree:
+def data_arrays(tree: PyTree, argument: str) -> PyTree:
     return jax.tree.map(lambda x: _as_array(x, argument), tree, is_leaf=_spells_array)
 
 
 def _numbers(leaf: Any, argument: str) -> Any:
     leaf = _as_array(leaf, argument)
-    if not eqx.is_array_like(leaf) or getattr(leaf, "dtype", None) == np.object_:
+    if not eqx.is_array_like(leaf):
         raise TypeError(f"`{argument}` must hold numbers, but holds {leaf!r}.")
     return leaf if eqx.is_array(leaf) else jnp.asarray(leaf)
 
@@ -78,7 +74,7 @@ def _numbers(leaf: Any, argument: str) -> Any:
 def _observation(leaf: Any) -> Any:
     leaf = _numbers(leaf, "y")
     inexact = jnp.issubdtype(leaf.dtype, np.inexact)
-    return leaf if inexact else _weakly_typed(leaf, float)
+    return leaf if inexact else weakly_typed(leaf, float)
 
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -95,7 +91,7 @@ def _for_each_leaf(given: PyTree, y: PyTree, argument: str, default: Any) -> lis
     except (TypeError, ValueError):
         try:
             parts = treedef.flatten_up_to(
-                jax.tree.broadcast(as_arrays(given, argument), y)
+                jax.tree.broadcast(data_arrays(given, argument), y)
             )
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -138,16 +134,39 @@ def _check_sigma(sigma: list[Any], mask: list[Any] | None) -> None:
             )
 
 
+def _false_if_masked(mask: Any) -> Any:
+    return mask.filled(False) if np.ma.isMaskedArray(mask) else mask
+
+
+def _masked_entries(x: PyTree, y: PyTree, sigma: PyTree) -> list[np.ndarray]:
+    """For each leaf of `y`, what NumPy's masked arrays leave out of it."""
+    leaves = jax.tree.leaves(y, is_leaf=_spells_array)
+    # With several leaves, there is no telling which of them an `x` belongs to.
+    others = jax.tree.leaves((x, sigma)) if len(leaves) == 1 else []
+
+    def hidden(leaf: Any) -> np.ndarray:
+        masked = [a for a in (leaf, *others) if np.ma.isMaskedArray(a)]
+        alike = [np.ma.getmaskarray(a) for a in masked if a.shape == np.shape(leaf)]
+        return np.any(alike, axis=0)
+
+    return list(map(hidden, leaves))
+
+
 def checked_data(
     model: Model, x: PyTree, y: PyTree, sigma: PyTree, mask: PyTree
 ) -> Data:
     if y is None:
         raise TypeError("`y` is `None`. The order is `curve_fit(model, x, y, p0)`.")
+    hidden = _masked_entries(x, y, sigma)
     y = jax.tree.map(_observation, y, is_leaf=_spells_array)
     if mask is not None:
-        mask = _for_each_leaf(mask, y, "mask", True)
+        mask = _for_each_leaf(jax.tree.map(_false_if_masked, mask), y, "mask", True)
         _check_mask(mask)
+    if any(map(np.any, hidden)):
+        pairs = zip(mask or [True] * len(hidden), hidden, strict=True)
+        with jax.numpy_rank_promotion("allow"):
+            mask = [given & ~gone for given, gone in pairs]
     if sigma is not None:
         sigma = _for_each_leaf(sigma, y, "sigma", 1.0)
         _check_sigma(sigma, mask)
-    return Data(model, as_arrays(x, "x"), y, sigma, mask)
+    return Data(model, data_arrays(x, "x"), y, sigma, mask)
