@@ -25,8 +25,9 @@ class RESULTS(eqx.Enumeration):
         "the minimum-norm answer."
     )
     breakdown = (
-        "The linear solver broke down: the operator lacks a property that it needs, "
-        "such as definiteness. Check the operator's tags, or use another solver."
+        "The matrix lacks a property that the solver needs, such as definiteness. In a "
+        "linear solve, check the operator's tags or use another solver. In "
+        "`quadratic_program`, `P` is not convex: check its sign, or use `minimise`."
     )
     stagnation = (
         "The iterative linear solver stopped making progress. Give it a "
@@ -159,6 +160,8 @@ class Solution(eqx.Module):
         history: With `history=True`, arrays `objective` and `step_size`.
         state: The solver's state, from which a solve can be resumed or a factorisation
             reused. Its contents are private.
+        multipliers: For each constraint, the derivative of the minimum in its active
+            limit, and zero where no limit is active. Empty without constraints.
     """
 
     # Functions and strings in these three are stored as static nodes.
@@ -169,6 +172,7 @@ class Solution(eqx.Module):
     fun: PyTree
     stats: dict[str, Int[Array, ""] | None]
     history: History | None
+    multipliers: tuple[PyTree, ...]
 
     def __init__(
         self,
@@ -179,9 +183,11 @@ class Solution(eqx.Module):
         stats: dict[str, Any],
         history: History | None,
         state: PyTree,
+        multipliers: tuple[PyTree, ...] = (),
     ):
         self._value, self._aux, self._state = _hide_non_arrays((value, aux, state))
         self.result, self.fun, self.stats, self.history = result, fun, stats, history
+        self.multipliers = multipliers
 
     @property
     def value(self) -> PyTree:
