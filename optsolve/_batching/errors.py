@@ -23,13 +23,13 @@ Describe = Callable[..., str]
 
 def first_lane(flags: Bool[Array, " lanes"]) -> Array:
     """The index of the first true flag. Reductions only, so a shard is not gathered."""
-    lanes = jnp.arange(len(flags), dtype=np.int32)
-    return jnp.min(jnp.where(flags, lanes, len(flags)), initial=len(flags))
+    lanes, none = lax.iota(np.int32, flags.shape[0]), np.iinfo(np.int32).max
+    return jnp.min(jnp.where(flags, lanes, none), initial=none)
 
 
 def take_lane(x: Array, index: Array) -> Array:
     """`x[index]` as a reduction, for the same reason."""
-    chosen = jnp.arange(len(x), dtype=np.int32) == index
+    chosen = lax.iota(np.int32, x.shape[0]) == index
     chosen = jnp.expand_dims(chosen, range(1, x.ndim))
     picked = jnp.where(chosen, x, np.zeros((), x.dtype))
     return picked.any(0) if x.dtype == bool else picked.sum(0, dtype=x.dtype)
@@ -73,7 +73,7 @@ def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
 
 
 @cache
-def _callback_effects() -> Any:
+def callback_effects() -> Any:
     return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
@@ -99,7 +99,7 @@ def _batch(
 check_p = core.Primitive("optsolve_check")
 check_p.multiple_results = True
 check_p.def_impl(_raise)
-check_p.def_effectful_abstract_eval(lambda *_, **__: ([], _callback_effects()))
+check_p.def_effectful_abstract_eval(lambda *_, **__: ([], callback_effects()))
 batching.fancy_primitive_batchers[check_p] = _batch
 ad.primitive_transposes[check_p] = lambda _, *args, **__: [None] * len(args)
 mlir.register_lowering(check_p, _lower)

@@ -1,15 +1,17 @@
 """How a batch of independent problems is run, decided when the program is lowered.
 
 Plain `vmap` makes every problem wait for the slowest and streams arrays too large for
-the cache. On one CPU device we run tiles of a few lanes one after another instead.
-Elsewhere all lanes advance in lockstep: an accelerator needs the width, and slicing a
-sharded batch would gather it.
+the cache. On one CPU device we run tiles of lanes one after another instead. Elsewhere
+all lanes advance in lockstep: an accelerator needs the width, and slicing a sharded
+batch would gather it. A schedule knows no method, and each lane does the same
+arithmetic under any of them.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,66 +23,92 @@ from jax.interpreters import mlir
 from optsolve._batching.control import while_loop
 from optsolve._batching.levels import Level, Levels, lane_avals, lockstep
 from optsolve._jax.closure import trace
-from optsolve._jax.jaxprs import evaluate, inner_jaxprs, marked_equations
-from optsolve._jax.kernel import stays_native, with_native_loops
+from optsolve._jax.jaxprs import evaluate, expanded, inner_jaxprs, marked_equations
+from optsolve._jax.kernel import with_native_loops
+from optsolve._jax.native import dispatched_share, size_of
 
-_TILE, _WIDE_TILE = 32, 512
-_CACHED_ELEMENTS = 2**17
+Function = Callable[..., list[Any]]
+
+# Tiles are as wide as keeps a lane's largest array, times the width, in the L2 cache.
+_CACHED_ELEMENTS = 2**15
+# The inputs and outputs of one native call fit in the L1 cache. XLA declines to make
+# one function of a loop over large arrays, so this also keeps the cost of a lane the
+# same in a batch of any size.
+_BLOCK_BYTES = 2**15
+_WIDEST = 256  # by then dispatch is a small part of the cost, and waiting is not
+# A dispatch costs some 30 small operations, and lockstep about triples a lane's work.
+_FEW_DISPATCHED = 0.1
 
 
-def _elements(var: Any) -> int:
-    return math.prod(getattr(var.aval, "shape", ()))
+class Schedule(NamedTuple):
+    width: int  # lanes that advance together
+    block: int  # lanes that are cut out of the batch at a time; a multiple of `width`
+
+
+def _even(most: int, size: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `size`."""
+    return math.ceil(size / math.ceil(size / max(most, 1)))
 
 
 def tile_width(jaxpr: core.Jaxpr, level: Level) -> int:
     """How many lanes to advance together."""
-    shared, own, native, straight = 1, 1, True, True
+    shared, own = 1, 1
     for eqn, batched in marked_equations(jaxpr, level.batched):
-        straight &= eqn.primitive.name != "cond"
-        if inner_jaxprs(eqn):
-            continue
-        native &= stays_native(eqn)
-        for var, is_batched in zip(eqn.invars, batched, strict=True):
-            own = max(own, _elements(var)) if is_batched else own
-            shared = shared if is_batched else max(shared, _elements(var))
-    if native and own == 1 and straight:  # the lanes themselves fill the vector units
-        return _WIDE_TILE
-    if native:  # one compiled function, in which a lane branches and ends on its own
-        return 1
-    # Otherwise lanes share the cost of dispatching each operation, as far as the cache
-    # allows. Many more are worth it if they turn a shared matrix's products to BLAS.
-    most = _WIDE_TILE if shared >= 8 * own else _TILE
-    return max(1, min(most, max(_CACHED_ELEMENTS, shared) // own))
+        if not inner_jaxprs(eqn):
+            for var, is_batched in zip(eqn.invars, batched, strict=True):
+                own = max(own, size_of(var)) if is_batched else own
+                shared = shared if is_batched else max(shared, size_of(var))
+    if own > 1 and dispatched_share(jaxpr) < _FEW_DISPATCHED:
+        return 1  # a lane fills the vector units itself, and branches and ends alone
+    # Lanes share the cost of dispatching each operation, and of reading a shared array.
+    return max(1, min(_WIDEST, max(_CACHED_ELEMENTS, shared) // own))
 
 
-def _in_tiles(
-    function: Callable[..., list[Any]], level: Level, *args: Any
+def _schedule(lane: core.ClosedJaxpr, level: Level) -> Schedule:
+    width = _even(tile_width(lane.jaxpr, level), level.size)
+    if width > 1:
+        return Schedule(width, width)
+    moved = [*compress(lane.in_avals, level.batched), *lane.out_avals]
+    size = sum(aval.size * aval.dtype.itemsize for aval in moved)
+    return Schedule(1, _even(_BLOCK_BYTES // max(size, 1), level.size))
+
+
+def _in_slices(
+    run: Function, step: int, level: Level, avals: Sequence[Any], *args: Any
 ) -> list[Any]:
-    pairs = list(zip(args, level.batched, strict=True))
-    lane = trace(function, *lane_avals(list(map(jax.typeof, args)), level))
-    widest = tile_width(lane.jaxpr.jaxpr, level)
-    width = math.ceil(level.size / math.ceil(level.size / widest))
-
-    def run_alone(*tile: Any) -> list[Any]:
-        inputs = (x[0] if on else x for x, on in zip(tile, level.batched, strict=True))
-        return [lax.expand_dims(y, [0]) for y in lane(*inputs)]
-
-    run_tile = run_alone if width == 1 else jax.vmap(lane, level.in_axes)
-    if width == level.size:
-        return run_tile(*args)
+    """All the lanes of `level`, by a function that takes `step` of them."""
+    if step == level.size:
+        return run(*args)
 
     def body(carry: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-        # Slices are clamped, so an uneven last tile overlaps the one before it.
+        # Slices are clamped, so an uneven last one overlaps the one before it.
         start, outputs = carry
-        tile = [lax.dynamic_slice_in_dim(x, start, width) if b else x for x, b in pairs]
-        results = zip(outputs, run_tile(*tile), strict=True)
+        pairs = zip(args, level.batched, strict=True)
+        part = [lax.dynamic_slice_in_dim(x, start, step) if b else x for x, b in pairs]
+        results = zip(outputs, run(*part), strict=True)
         update = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return start + np.uint32(width), [update(out, new) for out, new in results]
+        return start + np.uint32(step), [update(out, new) for out, new in results]
 
-    avals = lane.jaxpr.out_avals
     outputs = [lax.empty((level.size, *aval.shape), aval.dtype) for aval in avals]
     start = (jnp.uint32(0), outputs)
     return while_loop(lambda carry: carry[0] < level.size, body, start, args)[1]
+
+
+def _in_tiles(function: Function, level: Level, *args: Any) -> list[Any]:
+    traced = trace(function, *lane_avals(list(map(jax.typeof, args)), level))
+    jaxpr = expanded(traced.jaxpr)
+    lane = partial(evaluate, jaxpr, *traced.params)
+    closed_over = (False,) * len(traced.params)
+    width, block = _schedule(jaxpr, level._replace(batched=closed_over + level.batched))
+
+    def alone(*tile: Any) -> list[Any]:
+        inputs = (x[0] if on else x for x, on in zip(tile, level.batched, strict=True))
+        return [lax.expand_dims(y, [0]) for y in lane(*inputs)]
+
+    tile = alone if width == 1 else jax.vmap(lane, level.in_axes)
+    avals = jaxpr.out_avals
+    each_block = partial(_in_slices, tile, width, level._replace(size=block), avals)
+    return _in_slices(each_block, block, level, avals, *args)
 
 
 def _run_on_cpu(jaxpr: core.ClosedJaxpr, levels: Levels, *args: Any) -> list[Any]:

@@ -12,20 +12,29 @@ from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from optsolve._batching import schedule
+from optsolve._batching.errors import callback_effects
 from optsolve._batching.levels import Levels, add_level, output_avals
 from optsolve._jax.closure import trace
+from optsolve._jax.jaxprs import evaluate, opaque_primitive
 
 T = TypeVar("T")
 
-scheduled_p = core.Primitive("optsolve_scheduled")
-scheduled_p.multiple_results = True
+scheduled_p = opaque_primitive("optsolve_scheduled")
 
 
 def scheduled(compute: Callable[[], T]) -> T:
     """`compute()`, with no derivative, batched by `schedule`, not by plain `vmap`."""
     traced = trace(compute)
     inputs = lax.stop_gradient(traced.params)
+    if not all(map(_can_hide, traced.jaxpr.effects)):
+        return traced.rebuild(evaluate(traced.jaxpr, *inputs))
     return traced.rebuild(scheduled_p.bind(*inputs, jaxpr=traced.jaxpr, levels=()))
+
+
+def _can_hide(effect: Any) -> bool:
+    """Prints and collectives need no rule of ours. Any other effect, such as a check of
+    `checkify`, must stay where its own transformation can see it."""
+    return effect in callback_effects() or hasattr(effect, "name")
 
 
 def _abstract_eval(*avals: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> Any:

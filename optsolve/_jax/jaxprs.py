@@ -7,6 +7,30 @@ import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+# Their jaxprs run as ordinary programs. Those of any other primitive, such as a
+# scatter's update, may have to keep a special form, and are never rewritten.
+CONTROL_FLOW = frozenset(
+    "checkpoint closed_call cond custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 "  # noqa: SIM905
+    "scan while".split()
+)
+
+
+def opaque_primitive(name: str) -> core.Primitive:
+    """A primitive that carries a jaxpr, and lowers it by tracing it again.
+
+    That expands any high-level operation inside, so the primitive is not one itself.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.is_high = lambda *_, **__: False
+    return primitive
+
+
+def expanded(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """`closed`, with high-level operations replaced by those that they lower to."""
+    return pe.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
 
 
 def evaluate(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:

@@ -1,12 +1,9 @@
-"""Compile a loop of small operations into one native function on the CPU.
+"""Marking native loops, on the JAX releases that do not find them.
 
-XLA's CPU runtime dispatches each operation separately, which costs far more than the
-arithmetic of a small solve. It can emit a call marked `xla_cpu_small_call` as a single
-function instead. Newer releases mark such loops themselves. The 0.10 line marks only
-the very smallest, so there, and only there, we add the mark.
-
-The single-function emitter supports fewer operations than the runtime does, so the
-mark goes on only after every operation inside has been found in a known list.
+XLA emits a call marked `xla_cpu_small_call` as a single function. From JAX 0.12 it
+marks loops itself, and declines those that it cannot emit. Before, it marks only the
+very smallest, and aborts on an operation that it cannot emit. So there we add the mark,
+after finding every lowered operation in a known list.
 """
 
 import math
@@ -21,9 +18,15 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from optsolve._jax.closure import trace
-from optsolve._jax.exponential import written_out
-from optsolve._jax.fusion import ATTRIBUTES, OLD_XLA, keep_call
-from optsolve._jax.jaxprs import evaluate, rewrite
+from optsolve._jax.fusion import ATTRIBUTES, keep_call
+from optsolve._jax.jaxprs import (
+    CONTROL_FLOW,
+    evaluate,
+    expanded,
+    opaque_primitive,
+    rewrite,
+)
+from optsolve._jax.native import LARGEST_ARRAY, LARGEST_REDUCTION, without_library_call
 
 _DATA_MOVEMENT = frozenset(
     """call return constant while case if dynamic_slice dynamic_update_slice reshape
@@ -38,13 +41,7 @@ _ARITHMETIC = frozenset(
     tan tanh transpose xor next_after square erf erfc erf_inv lgamma digamma sinh cosh
     asin acos atan asinh acosh atanh""".split()  # noqa: SIM905
 )
-# Larger reductions, and all products, go to a library that one function cannot call.
-_LARGEST_REDUCTION = 4095
-_LIBRARY_CALLS = frozenset(
-    """cholesky conv_general_dilated cummax cummin cumprod cumsum eig eigh fft lu qr
-    schur sort svd triangular_solve tridiagonal_solve""".split()  # noqa: SIM905
-)
-_LARGEST_ARRAY = 16_384
+_MARKS_LOOPS_ITSELF = jax.__version_info__ >= (0, 12)
 _MARK = "xla_cpu_small_call"
 
 
@@ -66,8 +63,8 @@ def _supported(op: Any) -> bool:
         indices = op.operands[1]
         return len(op.results) == 1 and _size(indices) == 1
     if name == "reduce":
-        return largest <= _LARGEST_REDUCTION
-    return name in _ARITHMETIC and max(map(_size, op.results)) <= _LARGEST_ARRAY
+        return largest <= LARGEST_REDUCTION
+    return name in _ARITHMETIC and max(map(_size, op.results)) <= LARGEST_ARRAY
 
 
 def _operations(op: Any, symbols: Any, seen: set[str]) -> Iterator[Any]:
@@ -120,8 +117,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
     return outputs
 
 
-_kernel_p = core.Primitive("optsolve_kernel")
-_kernel_p.multiple_results = True
+_kernel_p = opaque_primitive("optsolve_kernel")
 _kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_kernel_p, _lower)
 
@@ -138,63 +134,13 @@ def _wrap_loop(eqn: core.JaxprEqn) -> core.JaxprEqn:
     return eqn.replace(primitive=_kernel_p, params=params)
 
 
-def _multiply_and_add(a: Any, b: Any, *, dimension_numbers: Any, dtype: Any) -> Any:
-    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
-    a_free = [i for i in range(a.ndim) if i not in (*a_summed, *a_batch)]
-    b_free = [i for i in range(b.ndim) if i not in (*b_summed, *b_batch)]
-    a = lax.transpose(a.astype(dtype), (*a_batch, *a_free, *a_summed))
-    b = lax.transpose(b.astype(dtype), (*b_batch, *b_free, *b_summed))
-    middle = len(a_batch) + len(a_free)
-    end = middle + len(b_free)
-    a = lax.expand_dims(a, range(middle, end))
-    b = lax.expand_dims(b, range(len(a_batch), middle))
-    return lax.reduce_sum(lax.mul(a, b), tuple(range(end, a.ndim)))
-
-
-_product_p = core.Primitive("optsolve_small_product")
-_product_p.def_abstract_eval(lambda a, b, *, out, **_: out)
-mlir.register_lowering(
-    _product_p,
-    mlir.lower_fun(
-        lambda *xs, out, **params: _multiply_and_add(*xs, dtype=out.dtype, **params),
-        multiple_results=False,
-    ),
-)
-
-
-def _terms(product: Any) -> int:
-    summed = product.params["dimension_numbers"][0][0]
-    length = math.prod(product.invars[0].aval.shape[i] for i in summed)
-    return product.outvars[0].aval.size * length
-
-
-def stays_native(eqn: Any) -> bool:
-    """A forecast, before lowering, of whether `eqn` can be part of a native loop."""
-    if eqn.primitive.name == "dot_general":
-        return _terms(eqn) <= _LARGEST_REDUCTION
-    if eqn.primitive.name.startswith("reduce_"):
-        return eqn.invars[0].aval.size <= _LARGEST_REDUCTION
-    return eqn.primitive.name not in _LIBRARY_CALLS
-
-
-def _inline_product(eqn: Any) -> core.JaxprEqn:
-    """A library call for a small product saves nothing, and splits the loop."""
-    if eqn.primitive.name != "dot_general":
-        return eqn
-    numbers, out = eqn.params["dimension_numbers"], eqn.outvars[0].aval
-    if _terms(eqn) > _LARGEST_REDUCTION or out.dtype not in ("float32", "float64"):
-        return eqn
-    params = {"dimension_numbers": numbers, "out": out}
-    return eqn.replace(primitive=_product_p, params=params)
-
-
 def with_native_loops(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, each outermost loop that allows it becoming one function."""
     traced = trace(function, *args)
     # A nested solve may yet be batched, and gets this treatment at its own lowering.
-    final = lambda eqn: "levels" not in eqn.params
-    inlined = rewrite(traced.jaxpr, lambda e: written_out(_inline_product(e)), final)
-    jaxpr = rewrite(inlined, _wrap_loop, final) if OLD_XLA else inlined
+    plain = lambda eqn: eqn.primitive.name in CONTROL_FLOW
+    inlined = rewrite(expanded(traced.jaxpr), without_library_call, plain)
+    jaxpr = inlined if _MARKS_LOOPS_ITSELF else rewrite(inlined, _wrap_loop, plain)
     if jaxpr.effects or jaxpr is inlined:
         return traced.rebuild(evaluate(jaxpr, *traced.params, *args))
     return traced.rebuild(_kernel_p.bind(*traced.params, *args, jaxpr=jaxpr))

@@ -1,22 +1,25 @@
 """Which derivatives a traced function allows, read from its jaxpr.
 
-Trying a mode does not reveal this, since JAX refuses only when the program is lowered.
+Trying a mode on the whole function does not reveal this, since JAX refuses a `while` or
+a `custom_vjp` only when the program is transposed or lowered.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import equinox.internal as eqxi
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.jaxprs import marked_equations, rewrite
-
-OPAQUE = frozenset({"pure_callback", "io_callback", "ffi_call"})
-_OWN_RULE = frozenset({"custom_jvp_call", "custom_vjp_call", "optsolve_linear_solve"})
+from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, marked_equations, rewrite
 
 
 class Modes(NamedTuple):
@@ -24,41 +27,107 @@ class Modes(NamedTuple):
     reverse: bool
 
 
+def _is_inexact(var: Any) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), np.inexact)
+
+
 def _carries_derivative(eqn: core.JaxprEqn, out: Any) -> bool:
-    inexact = jnp.issubdtype(getattr(out.aval, "dtype", bool), np.inexact)
-    return inexact and eqn.primitive.name != "stop_gradient"
+    return _is_inexact(out) and eqn.primitive.name != "stop_gradient"
+
+
+def _traces(function: Callable[..., Any], avals: Sequence[Any]) -> bool:
+    try:
+        jax.make_jaxpr(function)(*avals)
+    except Exception:  # each primitive refuses in its own way
+        return False
+    return True
+
+
+def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
+    """JAX's own operations allow both modes. Any other is asked, by tracing its rules."""
+    name = eqn.primitive.name
+    if (
+        name in CONTROL_FLOW
+        or name.startswith("optsolve_")
+        or hasattr(lax, f"{name}_p")
+    ):
+        return Modes(name != "custom_vjp_call", name != "while")
+    params = eqn.primitive.get_bind_params(eqn.params)
+    live = [i for i, v in enumerate(eqn.invars) if moving[i] and _is_inexact(v)]
+
+    def linearised(mode: Callable[..., Any]) -> Callable[..., Any]:
+        def at(*args: Any) -> Any:
+            def apply(*xs: Any) -> list[Any]:
+                moved = dict(enumerate(args)) | dict(zip(live, xs, strict=True))
+                outputs = jax.tree.leaves(eqn.primitive.bind(*moved.values(), **params))
+                return [x for x in outputs if jnp.issubdtype(x.dtype, np.inexact)]
+
+            return mode(apply, tuple(args[i] for i in live))
+
+        return at
+
+    def pull(function: Callable[..., Any], xs: tuple[Any, ...]) -> Any:
+        outputs, back = jax.vjp(function, *xs)
+        return back(outputs)
+
+    push, avals = lambda f, xs: jax.jvp(f, xs, xs), [v.aval for v in eqn.invars]
+    return Modes(*(_traces(linearised(mode), avals) for mode in (push, pull)))
+
+
+_known: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def _remembered(closure: Closure, key: Any, compute: Callable[[], Any]) -> Any:
+    """A solve asks the same of one jaxpr many times."""
+    answers = _known.setdefault(closure.jaxpr, {})
+    if key not in answers:
+        answers[key] = compute()
+    return answers[key]
 
 
 def supported_modes(closure: Closure, moving: Sequence[bool]) -> Modes:
     """The modes that can differentiate `closure` in its `moving` inputs."""
-    equations = marked_equations(
-        closure.jaxpr.jaxpr,
-        moving,
-        _carries_derivative,
-        enters=lambda eqn: eqn.primitive.name not in _OWN_RULE,
+    # Anything else that holds a jaxpr has a rule of its own.
+    transparent = CONTROL_FLOW - {"custom_jvp_call", "custom_vjp_call"}
+    enters = lambda eqn: eqn.primitive.name in transparent
+
+    def find() -> Modes:
+        equations = marked_equations(
+            closure.jaxpr.jaxpr, moving, _carries_derivative, enters
+        )
+        each = [
+            _modes_of(eqn, operands)
+            for eqn, operands in equations
+            if any(operands) and any(_carries_derivative(eqn, v) for v in eqn.outvars)
+        ]
+        return Modes(all(m.forward for m in each), all(m.reverse for m in each))
+
+    return _remembered(closure, tuple(moving), find)
+
+
+def _loop_sources(custom_vjp: core.JaxprEqn) -> set[Any]:
+    eqns = custom_vjp.params["call_jaxpr"].eqns
+    loops = (eqn.params["body_jaxpr"] for eqn in eqns if eqn.primitive.name == "while")
+    return {loop.jaxpr.debug_info.func_src_info for loop in loops}
+
+
+@cache
+def _checkpointed_loop_sources() -> set[Any]:
+    """How Equinox's checkpointed loop shows in a jaxpr, learnt by tracing one."""
+    loop = lambda x: eqxi.while_loop(
+        lambda x: x < 1, jnp.exp, x, max_steps=2, kind="checkpointed"
     )
-    met = {
-        eqn.primitive.name
-        for eqn, operands in equations
-        if any(operands) and any(_carries_derivative(eqn, v) for v in eqn.outvars)
-    }
-    if met & OPAQUE:
-        return Modes(False, False)
-    return Modes("custom_vjp_call" not in met, "while" not in met)
+    eqns = all_equations(jax.make_jaxpr(loop)(0.0).jaxpr)
+    calls = [eqn for eqn in eqns if eqn.primitive.name == "custom_vjp_call"]
+    return set().union(*map(_loop_sources, calls))
 
 
 def _unwrap(eqn: core.JaxprEqn) -> core.JaxprEqn:
-    if eqn.primitive.name != "custom_vjp_call":
+    sources = eqn.primitive.name == "custom_vjp_call" and _loop_sources(eqn)
+    if not (sources and sources & _checkpointed_loop_sources()):
         return eqn
-    body = eqn.params["call_jaxpr"]
-    sources = (
-        str(inner.params["body_jaxpr"].jaxpr.debug_info.func_src_info)
-        for inner in body.eqns
-        if inner.primitive.name == "while"
-    )
-    if not any("equinox" in name and "checkpointed.py" in name for name in sources):
-        return eqn
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+    params = {"call_jaxpr": eqn.params["call_jaxpr"]}
+    return eqn.replace(primitive=primitives.closed_call_p, params=params)
 
 
 def forward_variant(closure: Closure) -> Closure:
@@ -68,6 +137,10 @@ def forward_variant(closure: Closure) -> Closure:
     dropping it changes no derivative and allows forward mode. Any other `custom_vjp`
     may state a different derivative, and stays.
     """
-    jaxpr = rewrite(closure.jaxpr, _unwrap)
-    same = jaxpr is closure.jaxpr
-    return closure if same else dataclasses.replace(closure, jaxpr=jaxpr)
+
+    def find() -> core.ClosedJaxpr | None:
+        jaxpr = rewrite(closure.jaxpr, _unwrap)
+        return None if jaxpr is closure.jaxpr else jaxpr
+
+    jaxpr = _remembered(closure, "forward", find)
+    return closure if jaxpr is None else dataclasses.replace(closure, jaxpr=jaxpr)

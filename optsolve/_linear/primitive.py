@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Inexact, Int
 
@@ -24,6 +23,7 @@ from optsolve._batching.containment import gate, poison, shield
 from optsolve._batching.errors import raise_on_use
 from optsolve._batching.levels import Levels, add_level, lockstep, output_avals
 from optsolve._jax.closure import split_arrays
+from optsolve._jax.jaxprs import opaque_primitive
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._linear.direct import DirectState, Factors
 from optsolve._linear.lu import LU
@@ -72,8 +72,7 @@ class _Plan:
         return vary([x, code, steps], varying_axes(args))
 
 
-solve_p = core.Primitive("optsolve_linear_solve")
-solve_p.multiple_results = True
+solve_p = opaque_primitive("optsolve_linear_solve")
 
 
 def solve(

@@ -15,7 +15,7 @@ from optsolve._jax.closure import Closure
 from optsolve._jax.identity import at_identity
 from optsolve._jax.jaxprs import all_equations
 from optsolve._jax.manual_axes import vary, varying_axes
-from optsolve._jax.modes import OPAQUE, Modes, forward_variant, supported_modes
+from optsolve._jax.modes import Modes, forward_variant, supported_modes
 from optsolve._linear.krylov import function_operator, options_for
 from optsolve._linear.sparse import SparseMatrix, is_sparse
 from optsolve._linear.vectors import Vector, dot
@@ -130,7 +130,7 @@ class Problem(eqx.Module):
     def is_straight_line(self) -> bool:
         """Whether `function` has no loop or callback, so is quick to compile twice."""
         names = {e.primitive.name for e in all_equations(self.function.jaxpr.jaxpr)}
-        return not names & {"while", "scan", "optsolve_scheduled", *OPAQUE}
+        return not names & {"while", "scan", "optsolve_scheduled", "pure_callback"}
 
     def project(self, y: Vector) -> Vector:
         """The nearest point within the bounds."""

@@ -1,0 +1,144 @@
+"""Which operations XLA can compile into one native loop on the CPU.
+
+XLA's CPU runtime dispatches each operation separately, which costs far more than the
+arithmetic of a small solve. A loop of small operations can be one function instead,
+unless it calls a library or the host. Only what is listed here is assumed to qualify:
+an operation that is not may cost speed, and nothing else.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, inner_jaxprs
+
+_DATA_MOVEMENT = frozenset(
+    """broadcast_in_dim copy dynamic_slice dynamic_update_slice empty name
+    optimization_barrier platform_index pvary reshape squeeze stage
+    stop_gradient""".split()  # noqa: SIM905
+)
+_ARITHMETIC = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp concatenate conj convert_element_type cos cosh
+    digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor gather ge gt imag
+    integer_pow iota is_finite le le_to lgamma log log1p log2 logistic lt lt_to max
+    min mul ne neg nextafter not one_minus_square or pad polynomial pow real
+    reduce_precision rem rev round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
+    stack sub tan tanh tile transpose unstack xor""".split()  # noqa: SIM905
+)
+# XLA hands larger reductions, and all products, to a library, and it spreads larger
+# arrays over threads.
+LARGEST_REDUCTION, LARGEST_ARRAY = 4095, 16_384
+_TYPICAL_TRIPS = 10  # of a loop whose length is not known
+
+
+def size_of(var: Any) -> int:
+    return math.prod(getattr(var.aval, "shape", ()))
+
+
+def _terms(product: Any) -> int:
+    summed = product.params["dimension_numbers"][0][0]
+    length = math.prod(product.invars[0].aval.shape[i] for i in summed)
+    return size_of(product.outvars[0]) * length
+
+
+def _is_small_product(eqn: Any) -> bool:
+    real = eqn.outvars[0].aval.dtype in ("float32", "float64")
+    return real and _terms(eqn) <= LARGEST_REDUCTION
+
+
+def _is_defined_natively(eqn: Any) -> bool:
+    """Another library's primitive may be written in JAX, as Equinox's are."""
+    primitive = eqn.primitive
+    if (
+        hasattr(lax, f"{primitive.name}_p")
+        or "callback" in primitive.name
+        or eqn.effects
+    ):
+        return False
+    try:
+        run = partial(primitive.impl, **eqn.params)
+        body = jax.make_jaxpr(run)(*(v.aval for v in eqn.invars)).jaxpr
+    except Exception:  # it needs concrete values, or has no implementation
+        return False
+    inside = list(all_equations(body))
+    recursive = any(inner.primitive is primitive for inner in inside)
+    return not recursive and all(map(stays_native, inside))
+
+
+def stays_native(eqn: Any) -> bool:
+    """Whether `eqn` itself, apart from any jaxpr inside it, fits in a native loop."""
+    name = eqn.primitive.name
+    if name in CONTROL_FLOW or name in _DATA_MOVEMENT or name.startswith("optsolve_"):
+        return not eqn.effects
+    if name == "dot_general":
+        return _is_small_product(eqn)
+    if name.startswith("scatter"):  # XLA turns a single update into a slice
+        return eqn.invars[1].aval.ndim <= 1
+    if name.startswith(("reduce_", "argm")) and "window" not in name:
+        return size_of(eqn.invars[0]) <= LARGEST_REDUCTION
+    if name not in _ARITHMETIC:
+        return _is_defined_natively(eqn)
+    return all(
+        size_of(v) <= LARGEST_ARRAY
+        and not jnp.issubdtype(v.aval.dtype, np.complexfloating)
+        for v in eqn.outvars
+    )
+
+
+def _runs(jaxpr: core.Jaxpr) -> tuple[float, float, bool]:
+    """About how many operations run, how many of those are outside any native loop, and
+    whether all could be inside one."""
+    total, dispatched, native = 0.0, 0.0, True
+    for eqn in jaxpr.eqns:
+        parts = [_runs(inner) for inner in inner_jaxprs(eqn)] or [(1, 1, True)]
+        inside, outside, fits = zip(*parts, strict=True)
+        fits, name = stays_native(eqn) and all(fits), eqn.primitive.name
+        trips = {"while": _TYPICAL_TRIPS, "scan": eqn.params.get("length")}.get(name)
+        total += (trips or 1) * sum(inside)
+        dispatched += 1 if trips and fits else (trips or 1) * sum(outside)
+        native &= fits
+    return total, dispatched, native
+
+
+def dispatched_share(jaxpr: core.Jaxpr) -> float:
+    """The share of its operations that a loop around `jaxpr` would still dispatch."""
+    total, dispatched, native = _runs(jaxpr)
+    return 0.0 if native else dispatched / total
+
+
+def _multiply_and_add(a: Any, b: Any, *, dimension_numbers: Any, out: Any) -> Any:
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    a_free = [i for i in range(a.ndim) if i not in (*a_summed, *a_batch)]
+    b_free = [i for i in range(b.ndim) if i not in (*b_summed, *b_batch)]
+    a = lax.transpose(a.astype(out.dtype), (*a_batch, *a_free, *a_summed))
+    b = lax.transpose(b.astype(out.dtype), (*b_batch, *b_free, *b_summed))
+    middle = len(a_batch) + len(a_free)
+    end = middle + len(b_free)
+    a = lax.expand_dims(a, range(middle, end))
+    b = lax.expand_dims(b, range(len(a_batch), middle))
+    return lax.reduce_sum(lax.mul(a, b), tuple(range(end, a.ndim)))
+
+
+_product_p = core.Primitive("optsolve_small_product")
+_product_p.def_abstract_eval(lambda a, b, *, out, **_: out)
+mlir.register_lowering(
+    _product_p, mlir.lower_fun(_multiply_and_add, multiple_results=False)
+)
+
+
+def without_library_call(eqn: Any) -> core.JaxprEqn:
+    """A small product as a sum: BLAS would save nothing, and split the loop."""
+    if eqn.primitive.name != "dot_general" or not _is_small_product(eqn):
+        return eqn
+    numbers, out = eqn.params["dimension_numbers"], eqn.outvars[0].aval
+    params = {"dimension_numbers": numbers, "out": out}
+    return eqn.replace(primitive=_product_p, params=params)
