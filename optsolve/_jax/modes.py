@@ -44,7 +44,7 @@ def _traces(function: Callable[..., Any], avals: Sequence[Any]) -> bool:
 
 
 def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
-    """JAX's own operations allow both modes. Any other is asked, by tracing its rules."""
+    """JAX's own operations allow both modes. Any other's rules are tried."""
     name = eqn.primitive.name
     if (
         name in CONTROL_FLOW
@@ -52,6 +52,10 @@ def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
         or hasattr(lax, f"{name}_p")
     ):
         return Modes(name != "custom_vjp_call", name != "while")
+    if any(
+        isinstance(v.aval, jax.ref.AbstractRef) for v in (*eqn.invars, *eqn.outvars)
+    ):
+        return Modes(True, True)
     params = eqn.primitive.get_bind_params(eqn.params)
     live = [i for i, v in enumerate(eqn.invars) if moving[i] and _is_inexact(v)]
 

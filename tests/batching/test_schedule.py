@@ -37,7 +37,9 @@ def test_a_forced_schedule_changes_no_answer(width, monkeypatch):
 def test_an_accelerator_advances_all_lanes_together():
     def lowered(platform):
         solve = lambda p: (
-            ox.root_find(lambda y, p: y**3 - p, ox.Newton(), 1.0, p, throw=False).value
+            ox.root_find(
+                lambda y, p: y**3 - p, ox.Newton(), np.ones(2), p, throw=False
+            ).value
         )
         traced = jax.jit(jax.vmap(solve)).trace(RATES)
         return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -176,7 +176,9 @@ def test_a_look_up_table_in_each_entry_point(entry):
         "fixed point": lambda a: ox.fixed_point(
             lambda y, a: y - miss(y, a) / 4, ox.Anderson(), 1.2, a
         ),
-        "sparse": lambda a: ox.root_find(miss, ox.Newton(), 1.2, a, jacobian=ox.Sparse()),
+        "sparse": lambda a: ox.root_find(
+            miss, ox.Newton(), 1.2, a, jacobian=ox.Sparse()
+        ),
     }[entry]
     found = jax.value_and_grad(lambda a: solve(a).value)(2.0)
     np.testing.assert_allclose(found, [4 / 3, 1 / 3], 1e-9)
