@@ -1,116 +1,126 @@
-"""GMRES for use under a device mesh, where Lineax's own fails its type checks."""
+"""One cycle of right-preconditioned GMRES (Saad, 2003, sections 6.5 and 9.3).
 
-from collections.abc import Callable
+Lineax's runs every cycle to its full length, against the whole basis at each step. This
+one stops at its goal and reads only the vectors that exist: `matrix_free` in
+tests/benchmarks/scale.py compares them.
+"""
+
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import lineax as lx
-import numpy as np
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Inexact, Int
 
-from optsolve._linear.vectors import (
-    concatenate_leaves,
-    divide,
-    dot,
-    epsilon,
-    matvec,
-    norm,
-    split_like,
-    vecmat,
-)
+from optsolve._batching.control import any_lane, while_loop
+from optsolve._linear.iterative import Cycle, Equations, Values, length
+from optsolve._linear.vectors import Flag, Scalar, count, divide, dot, epsilon, matvec
 
-Map = Callable[[Array], Array]
+# A cycle that only confirms an answer must still find most of the error that is left.
+_LEAST_GAIN = 0.1
 
 
-class _Cycle(NamedTuple):
-    x: Array
-    residual: Array
-    candidate: Array  # the next direction, before preconditioning
-    directions: Array
-    images: Array  # of the directions, orthonormal
-    size: Array
+class _Arnoldi(NamedTuple):
+    """`A M V = V H`, with the Hessenberg matrix held as `rotation @ H = R`."""
+
+    basis: Inexact[Array, "restart n"]  # the rows from `size` on are not yet written
+    following: Values  # the next row
+    rotation: Inexact[Array, "restart+1 restart+1"]
+    columns: Inexact[Array, "restart restart+1"]  # of `R`; zero once a lane has ended
+    left: Scalar  # the share of the residual's length that remains
+    size: Int[Array, ""]  # the same in all lanes, so that no index is batched
+    going: Flag
 
 
-def _length(x: Array) -> Array:
-    return norm(jnp.abs(x))
+def _row(rows: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(rows, index, keepdims=False)
 
 
-def _extend(multiply: Map, precondition: Map, cycle: _Cycle) -> _Cycle:
-    """One step of adaptive simpler GMRES (Jiranek and Rozloznik, 2010)."""
-    direction = precondition(cycle.candidate)
-    image = multiply(direction)
-    floor = 8 * epsilon(image.dtype) * _length(image)
-    for _ in range(2):  # the second pass restores orthogonality
-        weights = matvec(cycle.images.conj(), image)
-        image -= vecmat(weights, cycle.images)
-        direction -= vecmat(weights, cycle.directions)
-    length = _length(image)
-    scale = divide(1, jnp.where(length > floor, length, 0)).astype(image.dtype)
-    image, direction = scale * image, scale * direction
-    step = dot(image.conj(), cycle.residual)
-    residual = cycle.residual - step * image
-    # A residual that has hardly changed would not extend the basis.
-    changed = _length(residual) < 0.9 * _length(cycle.residual)
-    store = lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, cycle.size, 0)
-    return _Cycle(
-        cycle.x + step * direction,
-        residual,
-        jnp.where(changed, residual, image),
-        store(cycle.directions, direction),
-        store(cycle.images, image),
-        jnp.where(length > floor, cycle.size + 1, len(cycle.images)),
+def _with_row(rows: Array, row: Array, index: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(rows, row, index, 0)
+
+
+def _per_lane(constant: Array, lane: Values) -> Array:
+    """`constant`, typed as batched, which on a mesh it must be to take a lane's row."""
+    return jnp.where(lane[0] == 0, constant, constant)
+
+
+def _orthogonalise(basis: Array, size: Array, vector: Values) -> tuple[Values, Array]:
+    """Modified Gram-Schmidt, with which GMRES is backward stable in a single pass."""
+
+    def project_out(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        vector, weights = carry
+        weight = dot(_row(basis, k).conj(), vector)
+        return vector - weight * _row(basis, k), _with_row(weights, weight, k)
+
+    weights = _per_lane(jnp.zeros(len(basis) + 1, vector.dtype), vector)
+    return lax.fori_loop(count(), size, project_out, (vector, weights))
+
+
+def _extend(equations: Equations, goal: Scalar, state: _Arnoldi) -> _Arnoldi:
+    k, dtype = state.size, state.basis.dtype
+    basis = _with_row(state.basis, state.following, k)
+    image = equations.multiply(equations.precondition(state.following))
+    image, column = _orthogonalise(basis, k + 1, image)
+    column, below = matvec(state.rotation, column), length(image)
+    diagonal = jnp.hypot(jnp.abs(_row(column, k)), below)
+    # If the image lies among the earlier ones, the operator is singular on this space.
+    taken = state.going & ~(diagonal <= epsilon(dtype) * length(column))
+    # The Givens rotation that clears the entry below the diagonal.
+    cos, sin = (
+        _row(column, k) / diagonal.astype(dtype),
+        (below / diagonal).astype(dtype),
+    )
+    upper, lower = _row(state.rotation, k), _row(state.rotation, k + 1)
+    rotation = _with_row(state.rotation, cos.conj() * upper + sin * lower, k)
+    rotation = _with_row(rotation, cos * lower - sin * upper, k + 1)
+    left = jnp.where(taken, state.left * sin.real, state.left)
+    column = jnp.where(taken, _with_row(column, diagonal.astype(dtype), k), 0)
+    return _Arnoldi(
+        basis,
+        image * divide(1, below).astype(dtype),
+        jnp.where(taken, rotation, state.rotation),
+        _with_row(state.columns, column, k),
+        left,
+        k + 1,
+        taken & (left > goal),
     )
 
 
-class GMRESOnMesh(lx.GMRES):
-    """Right-preconditioned and restarted, with the settings of `lineax.GMRES`."""
+def _combination(state: _Arnoldi) -> Values:
+    """`V R^-1 Q^H e_1`, by back substitution."""
 
-    def compute(
-        self, state: Any, vector: PyTree[Array], options: dict[str, Any]
-    ) -> tuple[PyTree[Array], lx.RESULTS, dict[str, Any]]:
-        structure = state.in_structure()
-        dtype = np.result_type(*(x.dtype for x in jax.tree.leaves(structure)))
-        flat = lambda tree: concatenate_leaves(tree, dtype)
-        flat_map = lambda operator: (
-            lambda v: flat(operator.mv(split_like(v, structure)))
-        )
-        multiply, given = flat_map(state), options.get("preconditioner")
-        precondition = (lambda v: v) if given is None else flat_map(given)
-        b = flat(vector)
-        allowed = self.atol + self.rtol * jnp.abs(b)
-        unsolved = lambda residual: ~(jnp.abs(residual) <= allowed).all()
-        restart = min(self.restart, len(b))
-        limit = 10 * len(b) if self.max_steps is None else self.max_steps
+    def add(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (total, rest), k = carry, state.size - 1 - done
+        column = _row(state.columns, k)
+        weight = divide(_row(rest, k), _row(column, k))
+        term = jnp.where(weight == 0, 0, weight * _row(state.basis, k))
+        return total + term, rest - weight * column
 
-        def one_cycle(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            x, residual, _, steps = carry
-            empty = jnp.zeros((restart, len(b)), dtype)
-            x = lax.while_loop(
-                lambda cycle: (cycle.size < restart) & unsolved(cycle.residual),
-                lambda cycle: _extend(multiply, precondition, cycle),
-                _Cycle(x, residual, residual, empty, empty, jnp.int32(0)),
-            ).x
-            left = b - multiply(x)
-            return x, left, _length(left) < _length(residual), steps + 1
-
-        x = flat(options["y0"]) if "y0" in options else jnp.zeros_like(b)
-        x, residual, improving, steps = lax.while_loop(
-            lambda carry: unsolved(carry[1]) & carry[2] & (carry[3] < limit),
-            one_cycle,
-            (x, b - multiply(x), jnp.array(True), jnp.int32(0)),
-        )
-        results = lx.RESULTS
-        failure = results.where(
-            improving, results.max_steps_reached, results.stagnation
-        )
-        result = results.where(unsolved(residual), failure, results.successful)
-        return split_like(x, structure), result, {"num_steps": steps}
+    start = jnp.zeros_like(state.following), state.rotation[:, 0]
+    return lax.fori_loop(count(), state.size, add, start)[0]
 
 
-def for_mesh(solver: Any) -> Any:
-    if type(solver) is not lx.GMRES:
-        return solver
-    limits = {"max_steps": solver.max_steps, "restart": solver.restart}
-    return GMRESOnMesh(solver.rtol, solver.atol, **limits)
+def gmres_cycle(
+    restart: int, equations: Equations, x: Values, residual: Values, _: Any
+) -> Cycle:
+    restart, dtype = min(restart, len(x)), x.dtype
+    # Only the residual's length is known inside a cycle. Suppose that it keeps its
+    # shape, and aim at half of the tolerance in case it does not.
+    goal = 0.5 / equations.residual_excess(residual)
+    goal = jnp.clip(goal, epsilon(dtype), _LEAST_GAIN)
+    size = length(residual)
+    state = while_loop(
+        lambda state: any_lane(state.going) & (state.size < restart),
+        lambda state: _extend(equations, goal, state),
+        _Arnoldi(
+            _per_lane(lax.empty((restart, len(x)), dtype), residual),
+            residual * divide(1, size).astype(dtype),
+            _per_lane(jnp.eye(restart + 1, dtype=dtype), residual),
+            _per_lane(jnp.zeros((restart, restart + 1), dtype), residual),
+            jnp.ones_like(size),
+            count(),
+            size > 0,
+        ),
+    )
+    correction = equations.precondition(size.astype(dtype) * _combination(state))
+    return Cycle(correction, correction, count(1), state.left <= goal)

@@ -15,8 +15,7 @@ from optsolve._batching.scheduled import scheduled
 from optsolve._jax.manual_axes import retype, varying_axes
 from optsolve._linear.choice import is_iterative
 from optsolve._linear.direct import AbstractDirectSolver
-from optsolve._linear.gmres import for_mesh
-from optsolve._linear.krylov import on_one_device
+from optsolve._linear.krylov import flat_product, judged_by_residual, on_one_device
 from optsolve._linear.vectors import (
     all_finite,
     concatenate_leaves,
@@ -58,10 +57,7 @@ class System(eqx.Module):
         return both[::-1] if transposed else both
 
     def multiply(self, x: Inexact[Array, " n"], transposed: bool) -> Array:
-        inputs, _ = self.structures(False)
-        apply = lambda v: concatenate_leaves(
-            self.operator.mv(split_like(v, inputs)), x.dtype
-        )
+        apply = lambda v: flat_product(self.operator, v)
         if not transposed:
             return apply(x)
         like = jnp.zeros(self.operator.in_size(), x.dtype) + jnp.zeros_like(x, shape=())
@@ -81,14 +77,11 @@ class System(eqx.Module):
         self, vector: Array, transposed: bool, tangent: bool
     ) -> tuple[Array, Array, Array]:
         solver, state, options = self.solver, self.state, dict(self.options)
-        if state is None:
-            state = solver.init(self.operator, options)
-        if tangent:
+        if tangent or transposed:
             options.pop("y0", None)
-        if transposed:
-            state, options = solver.transpose(state, options)
         scale = None
         if is_iterative(solver):
+            solver = judged_by_residual(solver)
             # An absolute tolerance would accept zero as the answer to a tiny vector.
             scale = normaliser(largest(vector))
             scale = (scale if tangent else jnp.maximum(scale, 1)).astype(vector.dtype)
@@ -97,6 +90,12 @@ class System(eqx.Module):
                 options["y0"] = jax.tree.map(
                     lambda x: x * scale.real.astype(x.dtype), options["y0"]
                 )
+            if isinstance(solver, lx.Normal):  # its state holds the options of `init`
+                state = None
+        if state is None:
+            state = solver.init(self.operator, options)
+        if transposed:
+            state, options = solver.transpose(state, options)
         rhs = split_like(vector, self.structures(transposed)[1])
         value, result, stats = solver.compute(state, rhs, options)
         x = concatenate_leaves(value, vector.dtype)
@@ -111,7 +110,7 @@ class System(eqx.Module):
             options["y0"] = retype(options["y0"], frozenset())
         if "preconditioner" in options:
             options["preconditioner"] = on_one_device(options["preconditioner"], axes)
-        solver = for_mesh(retype(self.solver, frozenset()))
+        solver = retype(self.solver, frozenset())
         return System(on_one_device(self.operator, axes), solver, options)
 
     def _blame(self, code: Int[Array, ""]) -> Int[Array, ""]:
