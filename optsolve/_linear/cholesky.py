@@ -11,6 +11,8 @@ from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import (
     AbstractDirectSolver,
     Factors,
+    LogDet,
+    log_product,
     square_matrix,
     times,
     verdict,
@@ -37,6 +39,10 @@ class CholeskyFactors(Factors):
         x = substitute(self.upper.T, x, lower=True).conj()
         x = self.sign * substitute(self.upper.T, x, lower=True, transposed=True)
         return x.conj() if transposed else x
+
+    def slogdet(self) -> LogDet:
+        sign, log_abs = log_product(kernels.diagonal(self.upper))
+        return sign * self.sign ** len(self.upper), 2 * log_abs
 
 
 class Cholesky(AbstractDirectSolver):

@@ -8,11 +8,20 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jaxtyping import Array, Bool, Inexact, Int, PyTree
+from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
 
 from optsolve._linear.kernels import substitute
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._solution import RESULTS, SUCCESS, to_code
+
+LogDet = tuple[Inexact[Array, ""], Float[Array, ""]]  # sign, and log of the magnitude
+
+
+def log_product(pivots: Array, swaps: Any = 0, *scales: Array) -> LogDet:
+    """The determinant from the pivots, the row exchanges and the equilibration."""
+    sign = jnp.sign(pivots).prod()
+    log_abs = jnp.log(jnp.abs(pivots)).sum() - sum(jnp.log(x).sum() for x in scales)
+    return jnp.where(swaps % 2 == 0, sign, -sign), log_abs
 
 
 class Factors(eqx.Module):
@@ -20,6 +29,10 @@ class Factors(eqx.Module):
 
     @abc.abstractmethod
     def solve(self, vector: Array, transposed: bool = False) -> Array: ...
+
+    def slogdet(self) -> LogDet:
+        """The determinant that the factors hold, with no derivative."""
+        raise NotImplementedError
 
 
 class DirectState(eqx.Module):

@@ -16,6 +16,8 @@ from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import (
     AbstractDirectSolver,
     Factors,
+    LogDet,
+    log_product,
     square_matrix,
     times,
     verdict,
@@ -132,6 +134,12 @@ class LUFactors(Factors):
         first, last = (self.rows, self.columns)[:: -1 if transposed else 1]
         return times(self.scaled.solve(times(vector, first), transposed), last)
 
+    def slogdet(self) -> LogDet:
+        order = self.scaled.order
+        inversions = jnp.triu(order[:, None] > order[None]).sum()
+        pivots = kernels.diagonal(self.scaled.packed)
+        return log_product(pivots, inversions, self.rows, self.columns)
+
     def is_singular(self, matrix: Inexact[Array, "n n"]) -> Bool[Array, ""]:
         sizes = jnp.abs(matrix) * self.rows[:, None] * self.columns[None]
         generic = probe(len(matrix), matrix.dtype)
@@ -160,6 +168,11 @@ class _TinyLUFactors(Factors):
         if transposed:
             return times(self.scaled.solve(vector, transposed), self.rows)
         return self.scaled.solve(once(times(vector, self.rows)))
+
+    def slogdet(self) -> LogDet:
+        inverses = [column[k] for k, column in enumerate(self.scaled.columns)]
+        swaps = sum(swapped.astype(np.int32) for swapped in self.scaled.swaps)
+        return log_product(1 / jnp.stack(inverses), swaps, self.rows)
 
     def is_singular(self, matrix: Inexact[Array, "n n"]) -> Bool[Array, ""]:
         # With rows of size 1 to 2, the condition number is below `n 2^n / determinant`.

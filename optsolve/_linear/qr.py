@@ -8,7 +8,14 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from optsolve._linear import kernels
-from optsolve._linear.direct import AbstractDirectSolver, Factors, times, verdict
+from optsolve._linear.direct import (
+    AbstractDirectSolver,
+    Factors,
+    LogDet,
+    log_product,
+    times,
+    verdict,
+)
 from optsolve._linear.kernels import SMALL, substitute
 from optsolve._linear.vectors import (
     all_finite,
@@ -67,6 +74,10 @@ class QRFactors(Factors):
         else:
             x = matvec(self.basis.conj(), vector)
         return times(substitute(self.upper, x, lower=False), self.scale)
+
+    def slogdet(self) -> LogDet:
+        sign, log_abs = log_product(kernels.diagonal(self.upper), 0, self.scale)
+        return sign * jnp.linalg.slogdet(self.basis)[0], log_abs
 
 
 class QR(AbstractDirectSolver):
