@@ -5,6 +5,7 @@ from optsolve._api.batch_map import batch_map
 from optsolve._api.entry_points import fixed_point, least_squares, minimise, root_find
 from optsolve._api.linear_solve import linear_solve
 from optsolve._api.norms import max_norm, rms_norm, two_norm
+from optsolve._api.quadratic_program import quadratic_program
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
@@ -100,6 +101,7 @@ __all__ = [
     "max_norm",
     "minimise",
     "polak_ribiere",
+    "quadratic_program",
     "rms_norm",
     "root_find",
     "summary",

@@ -1,0 +1,148 @@
+"""Changing the working set by one row."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from optsolve._batching.control import select, when
+from optsolve._jax.fusion import once
+from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    dot,
+)
+from optsolve._models.constrained.basis import (
+    FLAT,
+    Index,
+    best,
+    entry,
+    negligible,
+    one_hot,
+    rounding,
+)
+from optsolve._models.constrained.path import (
+    Path,
+    Target,
+    interval,
+    is_working,
+)
+from optsolve._models.constrained.program import Program, Rows
+from optsolve._solution import RESULTS, outcome
+
+T = TypeVar("T")
+
+
+def _branch(pred: Flag, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    axes = varying_axes(pred)
+    return lax.cond(pred, *(lambda f=f: vary(f(), axes) for f in (if_true, if_false)))
+
+
+class Event(NamedTuple):
+    row: Index
+    sign: Int[Array, ""]  # which end of its interval the row reaches
+    distance: Scalar  # infinite if there is no event
+
+
+def first_to_block(moving: Rows, speed: Rows, low: Rows, high: Rows) -> Event:
+    """The ratio test."""
+    room = jnp.maximum(jnp.where(speed > 0, high - moving, moving - low), 0)
+    distance = once(jnp.where(speed == 0, jnp.inf, room / jnp.abs(speed)))
+    row = best(-distance)
+    sign = jnp.where(entry(speed, row) > 0, np.int32(1), np.int32(-1))
+    return once(Event(row, sign, entry(distance, row)))
+
+
+def _cross(program: Program, path: Path, event: Event) -> Path:
+    """Move a row to its next side, where its other quantity becomes the moving one."""
+    chosen = one_hot(event.row, len(path.side))
+    leaves, equal = is_working(path.side), program.lower == program.upper
+    side = jnp.where(leaves & equal, 2 * event.sign, path.side + event.sign)
+    fixed = jnp.where(side == 0, 0, jnp.where(side < 0, -1, 1) * program.penalty)
+    moving = jnp.where(leaves, program.limits(path.side), path.duals)
+    return path._replace(
+        side=jnp.where(chosen, side, path.side),
+        duals=jnp.where(chosen & leaves, fixed, path.duals),
+        moving=jnp.where(chosen, moving, path.moving),
+    )
+
+
+def _displace(
+    program: Program, path: Path, event: Event, target: Target, rates: Any
+) -> Path:
+    """Admit a row that depends on the working set, by shifting duals until one ends.
+
+    If none does, the combination is Farkas's proof that no point is feasible.
+    """
+    basis, (rates, strengths), size = path.basis, rates, len(path.side)
+    chosen, dtype = one_hot(event.row, size), rates.dtype
+    shares = once(basis.scatter(jnp.where(strengths > 0, rates, 0), size))
+    shares = jnp.where(chosen, 1, -shares)
+    entered = _cross(program, path, event)
+    speed = once(event.sign.astype(dtype) * shares)
+    block = first_to_block(entered.moving, speed, *interval(program, entered.side))
+    blocked = block.distance < jnp.inf
+
+    # The limits alone say whether the row is violated, free of the error in `x`.
+    excess = -dot(speed, program.limits(entered.side))
+    falls = (speed * path.side.astype(dtype) < 0) & (program.lower != program.upper)
+    share = jnp.where((falls & ~chosen).any(), rounding(dtype), negligible(dtype))
+    implied = ~(excess > share * dot(jnp.abs(shares), target.sizes))
+
+    def exchange() -> Path:
+        k = best((basis.roles == block.row.astype(np.int32)).astype(dtype))
+        shifted = entered._replace(
+            basis=select(
+                block.row == event.row, basis, basis.exchange(k, event.row, rates)
+            ),
+            moving=entered.moving + block.distance * speed,
+            implied=jnp.zeros_like(chosen),
+        )
+        return _cross(program, shifted, block)
+
+    code = outcome((~implied & ~blocked, RESULTS.infeasible))
+    aside = path._replace(implied=path.implied | chosen, code=code)
+    return when(blocked & ~implied, exchange, aside)
+
+
+def _enter(
+    program: Program, path: Path, event: Event, target: Target, ray: Bool[Array, " n"]
+) -> Path:
+    """Add a row to the working set: in place of `ray`, if it blocked that direction."""
+    basis = path.basis
+    rates, strengths = basis.rates(entry(program.rows, event.row))
+    flat = jnp.where(ray, 2, jnp.where(basis.roles == FLAT, strengths, 0))
+
+    def independent() -> Path:
+        grown = _branch(
+            (flat > 0).any(),
+            lambda: basis.exchange(best(flat), event.row, rates),
+            lambda: basis.restrict(event.row, rates),
+        )
+        return _cross(program, path._replace(basis=grown), event)
+
+    return _branch(
+        (ray | ~basis.active & (strengths > 0)).any(),
+        independent,
+        lambda: _displace(program, path, event, target, (rates, strengths)),
+    )
+
+
+def _leave(program: Program, path: Path, event: Event) -> Path:
+    basis = path.basis.release(event.row, program.hessian, program.weights)
+    path = path._replace(basis=basis, implied=jnp.zeros_like(path.implied))
+    return _cross(program, path, event)
+
+
+def pivot(
+    program: Program, path: Path, event: Event, target: Target, ray: Bool[Array, " n"]
+) -> Path:
+    return _branch(
+        is_working(entry(path.side, event.row)),
+        lambda: _leave(program, path, event),
+        lambda: _enter(program, path, event, target, ray),
+    )

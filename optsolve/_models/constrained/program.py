@@ -1,0 +1,116 @@
+"""A dense quadratic programme, and scaling it so that angles mean something."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from optsolve._jax.fusion import once
+from optsolve._linear.vectors import (
+    Scalar,
+    Vector,
+    divide,
+    epsilon,
+    largest,
+    matvec,
+    normaliser,
+    vecmat,
+)
+
+Rows = Float[Array, " m"]
+
+# Each pass takes the units of one more neighbouring unknown out of a sparse row.
+_SCALING_PASSES = 3
+# Time grows as the cube of the size, and at these limits a solve takes minutes.
+_MOST_UNKNOWNS, _MOST_ENTRIES = 2_000, 2**24
+
+
+def check_program_size(unknowns: int, rows: int) -> None:
+    if unknowns > _MOST_UNKNOWNS or unknowns * rows > _MOST_ENTRIES:
+        found = f"{unknowns:,} unknowns" + (f" and {rows:,} constraints" * (rows > 0))
+        raise ValueError(
+            f"This problem has {found}. The constrained solvers are dense: they are "
+            f"meant for a few hundred unknowns, and their limit is {_MOST_UNKNOWNS:,} "
+            f"unknowns and {_MOST_ENTRIES:,} unknowns times constraints. Use `bounds` "
+            "alone with `minimise`, `jax.vmap` over independent parts, or a sparse "
+            "solver such as OSQP or IPOPT."
+        )
+
+
+class Program(eqx.Module):
+    """Minimise `x hessian x / 2 + linear x` with `lower <= rows x <= upper`."""
+
+    hessian: Float[Array, "n n"]
+    linear: Vector
+    rows: Float[Array, "m n"]
+    lower: Rows
+    upper: Rows
+    penalty: Rows  # the cost of a unit of violation; infinite for a hard row
+    terms: Rows  # if the limits were computed, the size of what they were computed from
+    boxed: bool = eqx.field(static=True)  # whether the last `n` rows are the identity
+
+    @property
+    def diagonal(self) -> Vector:
+        size = len(self.linear)
+        return jnp.abs(jnp.where(np.eye(size, dtype=bool), self.hessian, 0).sum(0))
+
+    @property
+    def weights(self) -> Vector:
+        """What rounding in the curvature is relative to. The floor is for a direction
+        that leaves the Hessian's null space only by its own rounding."""
+        diagonal = self.diagonal
+        most = largest(diagonal)
+        return diagonal + 64 * epsilon(most.dtype) * jnp.where(most > 0, most, 1)
+
+    def limits(self, side: Int[Array, " m"]) -> Rows:
+        """The limit that each row is at or beyond, and zero for a row between them."""
+        return jnp.where(side < 0, self.lower, jnp.where(side > 0, self.upper, 0))
+
+    def on_bounds(self, x: Vector, side: Int[Array, " m"]) -> Vector:
+        """`x`, exactly on the bounds that are in the working set."""
+        if not self.boxed:
+            return x
+        return jnp.where(side[-len(x) :] == 0, x, self.limits(side)[-len(x) :])
+
+
+class Scales(eqx.Module):
+    """Powers of two: `x = columns * scaled x`, and the rest multiply what they name."""
+
+    columns: Vector
+    rows: Rows
+    objective: Scalar
+
+    def duals(self, scaled: Rows) -> Rows:
+        return scaled * self.rows / self.objective
+
+
+def equilibrate(program: Program, columns: Vector) -> tuple[Program, Scales]:
+    """Balance the constraints' rows and columns, from a first guess at `columns`.
+
+    The root of the Hessian's diagonal counts as one more row. An unknown that appears
+    in neither is flat, and its scale does not matter.
+    """
+    general = len(program.rows) - program.boxed * len(columns)
+    sizes = jnp.abs(program.rows[:general])
+    sizes = jnp.concatenate([sizes, jnp.sqrt(program.diagonal)[None]])
+    for _ in range(_SCALING_PASSES):
+        sums = once(vecmat(once(divide(1, matvec(sizes, columns))), sizes))
+        columns = once(divide(1, sums, columns))
+    columns = once(1 / normaliser(columns))
+    rows = program.rows * columns[None]
+    by_row = once(normaliser(jnp.abs(rows).sum(1)))
+    linear, curvature = program.linear * columns, largest(program.diagonal * columns**2)
+    objective = once(normaliser(jnp.where(curvature > 0, curvature, largest(linear))))
+    scaled = dataclasses.replace(
+        program,
+        hessian=program.hessian * (objective * columns)[:, None] * columns[None],
+        linear=objective * linear,
+        rows=by_row[:, None] * rows,
+        lower=by_row * program.lower,
+        upper=by_row * program.upper,
+        penalty=program.penalty * (objective / by_row),
+        terms=by_row * program.terms,
+    )
+    return once(scaled), Scales(columns, by_row, objective)
