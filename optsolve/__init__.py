@@ -38,6 +38,7 @@ from optsolve._methods.gauss_newton import (
     LevenbergMarquardt,
 )
 from optsolve._methods.golden import GoldenSearch
+from optsolve._methods.multistart import Multistart
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Broyden, Chord, Newton
 from optsolve._methods.quasi_newton import BFGS, DFP, LBFGS
@@ -46,6 +47,8 @@ from optsolve._problem.problem import Point
 from optsolve._solution import RESULTS, Solution
 from optsolve._statistics.curve_fit import curve_fit
 from optsolve._statistics.fit import Fit
+from optsolve._statistics.group import group
+from optsolve._statistics.likelihood_fit import likelihood_fit
 from optsolve._statistics.summary import summary
 
 __version__ = "0.1.0"
@@ -79,6 +82,7 @@ __all__ = [
     "ImplicitAdjoint",
     "IndirectLevenbergMarquardt",
     "LevenbergMarquardt",
+    "Multistart",
     "NelderMead",
     "Newton",
     "NonlinearCG",
@@ -95,8 +99,10 @@ __all__ = [
     "dai_yuan",
     "fixed_point",
     "fletcher_reeves",
+    "group",
     "hestenes_stiefel",
     "least_squares",
+    "likelihood_fit",
     "linear_solve",
     "max_norm",
     "minimise",

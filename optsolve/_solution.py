@@ -1,13 +1,20 @@
 """What a solve returns."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from optsolve._extras import require
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class RESULTS(eqx.Enumeration):
@@ -146,8 +153,55 @@ class _Text(str):
     __repr__ = str.__str__
 
 
+def named_entries(tree: PyTree, axes: int, root: str) -> Iterator[tuple[str, Any]]:
+    """Each number's name, and its values along the first `axes` axes."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not eqx.is_inexact_array(leaf):
+            continue
+        name = "".join(
+            f".{key.key}" if hasattr(key, "key") else str(key) for key in path
+        )
+        name, leaf = name[1:] if name[:1] == "." else root + name, np.asarray(leaf)
+        for index in np.ndindex(leaf.shape[axes:]):
+            yield name + (str(list(index)) if index else ""), leaf[(..., *index)]
+
+
+def check_concrete(solution: Any, caller: str) -> None:
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"`{caller}` needs a `Solution` or a `Fit`, but got a "
+            f"`{type(solution).__name__}`. Pass the whole result, not its `value`."
+        )
+    if any(isinstance(x, Tracer) for x in jax.tree.leaves(solution)):
+        raise TypeError(
+            f"`{caller}` needs numbers, but the solution is being traced. Return it "
+            f"from `jit` or `vmap`, and call `{caller}` on the result."
+        )
+
+
+def frame(codes: np.ndarray, columns: Iterable[tuple[str, Any]]) -> "pandas.DataFrame":
+    """A row for each of `codes`, which is the shape of every column."""
+    pandas = require("pandas", "pandas", "`to_frame`")
+    names, arrays = zip(
+        ("result", np.array(RESULT_NAMES)[codes]), *columns, strict=True
+    )
+    table = pandas.DataFrame(dict(enumerate(map(np.ravel, arrays))))
+    table.columns = list(names)
+    if codes.ndim > 1:
+        table.index = pandas.MultiIndex.from_product(list(map(range, codes.shape)))
+    return table
+
+
+@eqx.filter_jit
+def _take(solution: Any, places: tuple[Int[Array, "..."], ...]) -> Any:
+    return jax.tree.map(lambda x: x[places] if eqx.is_array(x) else x, solution)
+
+
 class Solution(eqx.Module):
     """The outcome of a solve. Its leaves are arrays, so `jax.jit` can return it.
+
+    A batch of them, from `jax.vmap`, is indexed like a NumPy array of that shape:
+    `solutions[7]` is one, and `solutions[solutions.success]` is a smaller batch.
 
     Attributes:
         value: The solution, shaped like `y0`. After a failure, the best finite point
@@ -173,6 +227,7 @@ class Solution(eqx.Module):
     stats: dict[str, Int[Array, ""] | None]
     history: History | None
     multipliers: tuple[PyTree, ...]
+    _root_name: ClassVar[str] = "y"
 
     def __init__(
         self,
@@ -204,6 +259,31 @@ class Solution(eqx.Module):
     @property
     def success(self) -> Bool[Array, ""]:
         return to_code(self.result) == SUCCESS
+
+    def __getitem__(self, index: Any) -> Self:
+        shape = np.shape(to_code(self.result))
+        if not shape:
+            raise TypeError(
+                f"This `{type(self).__name__}` is not a batch, so it cannot be indexed "
+                "or unpacked. Its unknowns are in `.value`."
+            )
+        traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(index))
+        grids = (jnp if traced else np).indices(shape, np.int32)
+        return _take(self, tuple(grid[index] for grid in grids))
+
+    def _columns(self, axes: int) -> Iterator[tuple[str, np.ndarray]]:
+        return named_entries(self.value, axes, self._root_name)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A pandas table with a row for each problem. It needs the `pandas` extra.
+
+        `result` names the outcome, and each unknown has a column named by its path,
+        such as `rate` or `y[0]`. A `Fit` adds `rate_stderr`, `rate_lower` and
+        `rate_upper`.
+        """
+        check_concrete(self, "to_frame")
+        codes = np.asarray(to_code(self.result))
+        return frame(codes, self._columns(codes.ndim))
 
     def __repr__(self) -> str:
         code = to_code(self.result)

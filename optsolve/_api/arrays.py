@@ -139,7 +139,7 @@ def with_floats(use: Callable[[PyTree], PyTree], data: PyTree) -> PyTree:
         given |= {i: weakly_typed(given[i], float) for i in floats}
         return treedef.unflatten(given.values())
 
-    def traced(floats: Sequence[int]) -> core.ClosedJaxpr | None:
+    def traced(floats: Sequence[int]) -> Any:
         arrays = lambda xs: eqx.filter(use(rebuilt(xs, floats)), eqx.is_array)
         try:
             return jax.make_jaxpr(arrays)([leaves[i] for i in places])

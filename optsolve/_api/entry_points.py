@@ -11,6 +11,7 @@ from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
+from optsolve._api.multistart import with_checked_starts
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
@@ -67,6 +68,7 @@ def prepare(
         loss=loss,
         tags=frozenset(tags if isinstance(tags, Iterable) else [tags]),
     )
+    solver = with_checked_starts(solver, unknowns, statement.bounds)
     flags = bool(throw), bool(history), bool(progress)
     return statement, Settings(solver, adjoint, merged.resume, max_steps, *flags)
 

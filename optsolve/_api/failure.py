@@ -33,6 +33,7 @@ def _describe(entry: str, measure: str, code: Any, steps: Any, size: Any = None)
 
 _MEASURES = {
     "minimise": "objective",
+    "likelihood_fit": "minus the log likelihood",
     "quadratic_program": "objective",
     "fixed_point": "largest change",
     "linear_solve": "",

@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike, Int
 
 from optsolve._api.flatten import Statement, flat_like, flatten
 from optsolve._api.host import call_host
+from optsolve._api.multistart import best_of_starts
 from optsolve._api.unknowns import spread_over
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._derivatives.attach import attach_derivative, is_inexact
@@ -33,6 +34,7 @@ from optsolve._iteration.reporting import ProgressBar, print_step
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Vector, all_finite, count
 from optsolve._methods.auto import unwrapped
+from optsolve._methods.multistart import Multistart
 from optsolve._problem.problem import Problem
 from optsolve._solution import (
     RESULTS,
@@ -228,6 +230,8 @@ def solve(
     statement: Statement, settings: Settings, refused: Int[ArrayLike, ""] = RUNNING
 ) -> Solution:
     """Solve, unless `refused` is already a result code. Never raises at run time."""
+    if isinstance(settings.solver, Multistart):
+        return best_of_starts(solve, statement, settings, refused)
     problem, y0, rebuild_outputs = flatten(statement)
     if problem.size == 0 or problem.outputs == 0:
         finished = _nothing_to_solve(problem, y0)

@@ -1,1 +1,1 @@
-"""Fitting a model to data, with standard errors and diagnostics."""
+"""Fitting a model to data, with standard errors, intervals and reports."""

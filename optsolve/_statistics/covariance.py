@@ -1,154 +1,136 @@
-"""The covariance of fitted parameters, from the Jacobian at the solution."""
+"""The covariance of fitted parameters: the inverse of the cost's curvature.
 
-import dataclasses
-from collections.abc import Callable
-from functools import partial
+Every kind of fit comes through here. It gives the curvature as a Jacobian or as a
+Hessian, and says in which directions its parameters are free.
+"""
+
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from optsolve._api.flatten import Statement, flatten
-from optsolve._api.unknowns import split_unknowns
-from optsolve._batching.scheduled import scheduled
-from optsolve._derivatives.any_mode import any_mode
-from optsolve._derivatives.attach import Perturbation, attach_derivative
-from optsolve._jax.closure import split_arrays
 from optsolve._linear import kernels
-from optsolve._linear.vectors import Vector, all_finite, epsilon, norm, normaliser
-from optsolve._problem.losses import robust_residual
-from optsolve._problem.problem import Problem, jacobian_rows
-from optsolve._solution import Solution
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    divide,
+    epsilon,
+    matmul,
+    matvec,
+    norm,
+    normaliser,
+)
 from optsolve._statistics.gram import inverse_gram
+from optsolve._statistics.hessian import Matrix, inverse_hessian
+
+# Its rows span the directions in which the parameters are free, and the rest are zero.
+# `None` stands for the identity, which costs nothing.
+Directions = Matrix | None
 
 
-class Uncertainty(NamedTuple):
-    covariance: Float[Array, "n n"]
-    stderr: PyTree
-    rank: Int[Array, ""]
-    dof: Int[Array, ""]
-
-
-class _Fitted(eqx.Module):
-    """A solved fit. Its problem gives the residuals before any robust loss."""
-
-    problem: Problem
-    y: Vector
-    f_scale: Any
-    observations: Int[Array, ""]
-    loss: str = eqx.field(static=True)
-    absolute_sigma: bool = eqx.field(static=True)
-
-    @property
-    def free(self) -> Bool[Array, " n"]:
-        if not self.problem.may_freeze:
-            return jnp.ones(self.problem.size, bool)
-        return jnp.not_equal(self.problem.lower, self.problem.upper)  # pyright: ignore[reportArgumentType]
-
-
-def _under_loss(
-    fitted: _Fitted, residual: Float[Array, " m"], columns: Float[Array, "n m"]
-) -> tuple[Array, Array]:
-    """Weight each observation by the curvature of its loss, as SciPy does."""
-    if fitted.loss == "linear":
-        return residual, columns
-    robust = partial(robust_residual, loss=fitted.loss, f_scale=fitted.f_scale)
-    slope = jax.grad(lambda r: jnp.square(robust(r)).sum() / 2)
-    curvature = jax.jvp(slope, (residual,), (residual * 0 + 1,))[1]
-    weights = jnp.sqrt(jnp.maximum(curvature, epsilon(residual.dtype)))
-    return robust(residual), columns * weights[None]
-
-
-def _sqrt(x: Array) -> Array:
+def safe_sqrt(x: Array) -> Array:
     """With a finite derivative at zero, where frozen parameters and exact fits land."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def _estimate(
-    fitted: _Fitted, residual: Float[Array, " m"], columns: Float[Array, "n m"]
-) -> Uncertainty:
-    free = fitted.free
-    residual, columns = _under_loss(fitted, residual, columns)
-    columns = jnp.where(free[:, None], columns, 0)
-    units = normaliser(norm(columns))
-    inverse, independent, identified = inverse_gram(columns * units[:, None])
-    rank = independent.sum(dtype=np.int32)
-    dof = fitted.observations - rank
-    if not fitted.absolute_sigma:
-        unit = normaliser(norm(residual))  # so that no square overflows
-        variance = jnp.square(residual * unit).sum()
-        variance /= jnp.maximum(dof, 1).astype(variance.dtype)
-        inverse, units = inverse * variance, units / unit
-        identified &= dof > 0
-
-    def reported(x: Array, known: Array, moves: Array) -> Array:
-        x = jnp.where(moves, jnp.where(known, x, np.inf), 0)
-        return jnp.where(all_finite(columns), x, np.nan)
-
-    both = lambda flags: flags[:, None] & flags[None]
-    covariance = inverse * (units[:, None] * units[None])
-    return Uncertainty(
-        reported(covariance, both(identified), both(free)),
-        reported(_sqrt(kernels.diagonal(inverse)) * units, identified, free),
-        rank,
-        dof,
-    )
+def _both(flags: Bool[Array, " n"]) -> Bool[Array, "n n"]:
+    return flags[:, None] & flags[None]
 
 
-def _tangents(
-    rebuild: Callable[[list[Any]], _Fitted], change: Perturbation, *_: Any
-) -> list[Array]:
-    def estimate(*inputs: Array) -> list[Array]:
-        fitted = rebuild(list(inputs))
-        params = fitted.problem.function.params
-        live = change.live[: len(params)]
-        function = any_mode(fitted.problem, live, extras=False, dense=True)
-        found = jacobian_rows(lambda y: function(*params, y)[0], fitted.y)
-        return list(_estimate(fitted, *found)[:2])
+class Covariance(NamedTuple):
+    """`matrix * outer(units, units)`, kept apart so that no square overflows."""
 
-    return change.push(estimate)
+    matrix: Matrix
+    units: Vector
+    identified: Bool[Array, " n"]  # elsewhere the variance is infinite
+    rank: Int[Array, ""]
+    defined: Flag  # false at a saddle, or if the curvature is not finite
 
-
-def _at_solution(fitted: _Fitted) -> Uncertainty:
-    residual, jacobian, _ = fitted.problem.with_jacobian(fitted.y)
-    return _estimate(fitted, residual, jacobian.T)
-
-
-def uncertainty_of(
-    statement: Statement,
-    solution: Solution,
-    observations: Int[Array, ""],
-    absolute_sigma: bool,
-) -> Uncertainty:
-    """`observations` is the number of real residuals that are not masked out."""
-    unknowns = split_unknowns(solution.value)[0]
-    problem, y, _ = flatten(
-        dataclasses.replace(statement, unknowns=unknowns, loss="linear")
-    )
-    if problem.size == 0 or problem.outputs == 0:
-        unknown = jnp.full((problem.size,) * 2, np.nan, y.dtype)
-        stderr = problem.layout.unflatten(jnp.diagonal(unknown))
-        return Uncertainty(unknown, stderr, jnp.zeros_like(observations), observations)
-    if not any(problem.modes):
-        raise TypeError(
-            "Standard errors need the derivative of `model`, but it calls the host "
-            "through a callback, or mixes a `custom_vjp` with a `while_loop`. Give it "
-            "a `jax.custom_jvp`, or use `least_squares` with a derivative-free solver."
+    def scaled(self, variance: Scalar, unit: Scalar, known: Flag) -> "Covariance":
+        """Times the noise's variance, which is `variance / unit**2`, if `known`."""
+        identified = self.identified & (known | (kernels.diagonal(self.matrix) == 0))
+        return self._replace(
+            matrix=self.matrix * variance,
+            units=self.units / unit,
+            identified=identified,
         )
-    fitted = _Fitted(
-        problem, y, statement.f_scale, observations, statement.loss, absolute_sigma
-    )
-    *spreads, rank, _ = scheduled(lambda: _at_solution(fitted))
-    spreads = [jnp.where(solution.success, x, np.nan) for x in spreads]
-    rank = jnp.where(solution.success, rank, 0)
 
-    # A success can have infinite errors, so lanes are contained whatever `throw` is.
-    usable, (inputs, rebuild) = all_finite(spreads[1]), split_arrays(fitted)
-    covariance, stderr = attach_derivative(
-        partial(_tangents, rebuild), inputs, spreads, usable, usable, throw=False
-    )
-    stderr = problem.layout.unflatten(stderr)
-    return Uncertainty(covariance, stderr, rank, observations - rank)
+    def sandwich(self, scores: Float[Array, "n m"]) -> "Covariance":
+        """White's (1980) estimate, from each observation's gradient of the cost."""
+        moves = kernels.diagonal(self.matrix) != 0
+        scores = jnp.where(moves[:, None], scores, 0) * self.units[:, None]
+        influence = matmul(self.matrix, scores)
+        return self._replace(matrix=matmul(influence, influence.T))
+
+    def of(self, jacobian: Float[Array, "k n"]) -> "Covariance":
+        """Of functions with this Jacobian in the parameters, by the delta method."""
+        rows = jacobian * self.units[None]
+        inverse_units = normaliser(norm(rows))
+        rows = rows * inverse_units[:, None]
+        return self._replace(
+            matrix=matmul(matmul(rows, self.matrix), rows.T),
+            units=1 / inverse_units,
+            identified=~((jacobian != 0) & ~self.identified[None]).any(1),
+        )
+
+    def _reported(self, x: Array, known: Array) -> Array:
+        return jnp.where(self.defined, jnp.where(known, x, np.inf), np.nan)
+
+    @property
+    def stderr(self) -> Vector:
+        variances = jnp.maximum(kernels.diagonal(self.matrix), 0)
+        return self._reported(safe_sqrt(variances) * self.units, self.identified)
+
+    @property
+    def dense(self) -> Matrix:
+        frozen = self.identified & (kernels.diagonal(self.matrix) == 0)
+        matrix = self.matrix * (self.units[:, None] * self.units[None])
+        return self._reported(matrix, _both(self.identified) | ~_both(~frozen))
+
+
+def _along(free: Directions, rows: Float[Array, "n m"]) -> Float[Array, "n m"]:
+    if free is None:
+        return rows
+    # The derivative in a frozen parameter is not needed, and may be NaN.
+    return matmul(free, jnp.where((free != 0).any(0)[:, None], rows, 0))
+
+
+def _assembled(
+    found: Any, units: Vector, defined: Flag, free: Directions
+) -> Covariance:
+    rank = found.independent.sum(dtype=np.int32)
+    covariance = Covariance(found.matrix, units, found.identified, rank, defined)
+    return covariance if free is None else covariance.of(free.T)
+
+
+def from_jacobian(columns: Float[Array, "n m"], free: Directions) -> Covariance:
+    """`(J^T J)^-1`, from the columns of the residuals' Jacobian."""
+    columns = _along(free, columns)
+    units = normaliser(norm(columns))
+    found = inverse_gram(columns * units[:, None])
+    return _assembled(found, units, all_finite(columns), free)
+
+
+def from_hessian(
+    hessian: Matrix,
+    gradient: Vector,
+    y: Vector,
+    free: Directions,
+    held: Bool[Array, " n"],
+) -> tuple[Covariance, Flag]:
+    """The inverse of the cost's Hessian at `y`, and whether `y` is a saddle."""
+    hessian = _along(free, _along(free, (hessian + hessian.T) / 2).T)
+    gradient = jnp.where(held, 0, _along(free, gradient[:, None])[:, 0])
+    units = normaliser(jnp.sqrt(jnp.abs(kernels.diagonal(hessian))))
+    # Beside the floor of a curved valley, the valley seems to curve as much as `y` is
+    # off, relative to its size. Half the digits are as far off as a success can be.
+    size = norm((y if free is None else matvec(free, y)) / units)
+    eps, off = epsilon(y.dtype), divide(norm(gradient * units), size)
+    noise = lax.stop_gradient(jnp.clip(8 * off, eps**0.75, 8 * eps**0.5))
+    scaled = hessian * units[:, None] * units[None]
+    found, saddle = inverse_hessian(scaled, noise, held)
+    return _assembled(found, units, all_finite(hessian) & ~saddle, free), saddle

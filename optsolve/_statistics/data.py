@@ -1,7 +1,9 @@
-"""Checking the data of a fit, and turning ordinary input into arrays."""
+"""Checking the model and the data of a fit."""
 
+import contextlib
+import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -10,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from optsolve._api.arguments import accepts
 from optsolve._api.arrays import as_array, is_date, weakly_typed
 from optsolve._api.unknowns import refuse_foreign
 from optsolve._jax.closure import is_tracer
+from optsolve._linear.vectors import epsilon
 
 Model = Callable[[Any, Any], Any]
 
@@ -25,6 +29,51 @@ class Data(eqx.Module):
     y: PyTree
     sigma: list[Array] | None
     mask: list[Array] | None
+    covariance: Array | None = None  # of the noise, in place of `sigma`
+    factor: Array | None = None  # its Cholesky factor, once the gaps are out
+
+
+def _takes_star_params(model: Model) -> bool:
+    try:
+        parameters = inspect.signature(model, follow_wrapped=False).parameters
+    except ValueError:  # it has no signature
+        return False
+    kinds = [parameter.kind for parameter in parameters.values()]
+    return kinds[1:] == [inspect.Parameter.VAR_POSITIONAL]
+
+
+def check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"`model` must be a function `model(x, params)`, but got {model!r}."
+        )
+    if not accepts(model, 2) or _takes_star_params(model):
+        raise TypeError(
+            "`model` must take two arguments, as `model(x, params)`, but its signature "
+            f"is `{inspect.signature(model)}`. Unlike in SciPy, the parameters come as "
+            "one pytree like `p0`: pass `lambda x, params: f(x, *params)`."
+        )
+
+
+def checked_solver(solver: Any, default: Any) -> Any:
+    if isinstance(solver, str):
+        raise TypeError(
+            f"`solver` must be an optsolve solver, but got {solver!r}. The default, "
+            f"`optsolve.{type(default).__name__}()`, also handles bounds."
+        )
+    return default if solver is None else solver
+
+
+@contextlib.contextmanager
+def argument_names(function: str) -> Iterator[None]:
+    """Checks shared with `least_squares` name its arguments, not a fit's."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            message = error.args[0].replace("`y0", "`p0")
+            error.args = (message.replace("`fn`", f"`{function}`"), *error.args[1:])
+        raise
 
 
 def _written_shape(node: Any) -> tuple[int, ...] | None:
@@ -102,7 +151,7 @@ def _for_each_leaf(given: PyTree, y: PyTree, argument: str, default: Any) -> lis
     for part, leaf in zip(parts, leaves, strict=True):
         if not broadcasts(part.shape, leaf.shape):
             matrix = argument == "sigma" and part.shape == leaf.shape * 2
-            fix = " For correlated noise, whiten `y` and the model's output." * matrix
+            fix = " A covariance matrix needs `y` to be a single vector." * matrix
             raise ValueError(
                 f"`{argument}` has shape {part.shape}, which does not broadcast to the "
                 f"shape {leaf.shape} of `y`.{fix}"
@@ -134,6 +183,35 @@ def _check_sigma(sigma: list[Any], mask: list[Any] | None) -> None:
             )
 
 
+def _is_covariance(matrix: np.ndarray) -> bool:
+    try:
+        units = np.linalg.norm(np.linalg.cholesky(matrix), axis=1)
+    except np.linalg.LinAlgError:
+        return False
+    rounding = epsilon(np.float32) ** 0.5 * np.outer(units, units)
+    return bool((np.abs(matrix - matrix.T) <= rounding).all())
+
+
+def _covariance_matrix(sigma: PyTree, y: PyTree, mask: list[Any] | None) -> Any:
+    """`sigma`, checked, if it is the covariance matrix of a vector `y`."""
+    if not eqx.is_array(y) or y.ndim != 1:
+        return None
+    matrix = data_arrays(sigma, "sigma")
+    if not eqx.is_array(matrix) or matrix.shape != y.shape * 2:
+        return None
+    _check_sigma([matrix], [False])
+    used = True if mask is None else mask[0]
+    if not is_tracer(matrix) and not is_tracer(used):
+        used = np.broadcast_to(used, y.shape)
+        known = np.asarray(matrix, float)[np.ix_(used, used)]
+        if np.isfinite(known).all() and not _is_covariance(known):
+            raise ValueError(
+                "A matrix `sigma` is the covariance of `y`, and must be symmetric and "
+                "positive definite. For independent noise pass standard deviations."
+            )
+    return _observation(matrix)
+
+
 def _false_if_masked(mask: Any) -> Any:
     return mask.filled(False) if np.ma.isMaskedArray(mask) else mask
 
@@ -155,8 +233,9 @@ def _masked_entries(x: PyTree, y: PyTree, sigma: PyTree) -> list[np.ndarray]:
 def checked_data(
     model: Model, x: PyTree, y: PyTree, sigma: PyTree, mask: PyTree
 ) -> Data:
+    check_model(model)
     if y is None:
-        raise TypeError("`y` is `None`. The order is `curve_fit(model, x, y, p0)`.")
+        raise TypeError("`y` is `None`. The order is `(model, x, y, p0)`.")
     hidden = _masked_entries(x, y, sigma)
     y = jax.tree.map(_observation, y, is_leaf=_spells_array)
     if mask is not None:
@@ -166,6 +245,8 @@ def checked_data(
         pairs = zip(mask or [True] * len(hidden), hidden, strict=True)
         with jax.numpy_rank_promotion("allow"):
             mask = [given & ~gone for given, gone in pairs]
+    if (matrix := _covariance_matrix(sigma, y, mask)) is not None:
+        return Data(model, data_arrays(x, "x"), y, None, mask, matrix)
     if sigma is not None:
         sigma = _for_each_leaf(sigma, y, "sigma", 1.0)
         _check_sigma(sigma, mask)

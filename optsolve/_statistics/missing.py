@@ -5,6 +5,7 @@ a zero back through the model, and zero times NaN is NaN. So NaN is taken out of
 data, and the model, which may still be NaN there, is differentiated forwards.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import reduce
 from itertools import product
@@ -69,11 +70,25 @@ def _filled(x: Any, masks: list[Array]) -> Any:
     return jnp.where(observed, x, stand_in)
 
 
+def _factorised(data: Data) -> Data:
+    """A masked observation is made independent of the rest, which marginalises it."""
+    matrix = jnp.asarray(data.covariance)
+    if data.mask is not None:
+        used = jnp.broadcast_to(data.mask[0], len(matrix))
+        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+        matrix = jnp.where(used[:, None] & used[None], matrix, identity)
+    return dataclasses.replace(
+        data, covariance=None, factor=jnp.linalg.cholesky(matrix)
+    )
+
+
 def without_gaps(data: Data) -> Data:
     """`data`, finite wherever it is masked, and with a full mask for each leaf of `y`.
 
     A finite `x` is never changed: the model may need it, as the start of an ODE, say.
     """
+    if data.covariance is not None:
+        data = _factorised(data)
     if data.mask is None:
         return data
     named, treedef = jax.tree.flatten_with_path(data.y)
@@ -97,6 +112,7 @@ def without_gaps(data: Data) -> Data:
         treedef.unflatten(where_observed(jax.tree.leaves(data.y), 0)),
         data.sigma and where_observed(data.sigma, 1),
         list(masks.values()),
+        factor=data.factor,
     )
 
 

@@ -4,49 +4,30 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-import equinox as eqx
-import jax
 import numpy as np
-from jaxtyping import PyTree
 
-from optsolve._jax.closure import is_tracer
-from optsolve._solution import RESULT_NAMES, RESULTS, SUCCESS, Solution, to_code
+from optsolve._solution import (
+    RESULT_NAMES,
+    RESULTS,
+    SUCCESS,
+    Solution,
+    check_concrete,
+    named_entries,
+    to_code,
+)
 from optsolve._statistics.fit import Fit
+from optsolve._statistics.march import Ending
+from optsolve._statistics.profile import Profile
 
 _MOST_ROWS = 40
 _MOST_INDICES = 10
-
-
-def check_concrete(solution: Any, caller: str) -> None:
-    if not isinstance(solution, Solution):
-        raise TypeError(
-            f"`{caller}` needs a `Solution` or a `Fit`, but got a "
-            f"`{type(solution).__name__}`. Pass the whole result, not its `value`."
-        )
-    if any(map(is_tracer, jax.tree.leaves(solution))):
-        raise TypeError(
-            f"`{caller}` needs numbers, but the solution is being traced. Return it "
-            f"from `jit` or `vmap`, and call `{caller}` on the result."
-        )
+_STRONG_CORRELATION = 0.9
 
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = lambda row: zip(row, alignments, widths, strict=False)
     return ["  ".join(f"{x:{a}{w}}" for x, a, w in cells(row)).rstrip() for row in rows]
-
-
-def _entries(tree: PyTree, batch_axes: int, root: str) -> Iterator[tuple[str, Any]]:
-    """Each number's name, and its values across the batch."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if not eqx.is_inexact_array(leaf):
-            continue
-        name = "".join(
-            f".{key.key}" if hasattr(key, "key") else str(key) for key in path
-        )
-        name, leaf = name[1:] if name[:1] == "." else root + name, np.asarray(leaf)
-        for index in np.ndindex(leaf.shape[batch_axes:]):
-            yield name + (str(list(index)) if index else ""), leaf[(..., *index)]
 
 
 def _parameter_table(header: list[str], rows: Iterator[list[str]]) -> list[str]:
@@ -66,18 +47,75 @@ def _of_one(solution: Solution) -> list[str]:
     if not solution.success:
         lines.append(RESULTS[solution.result])
     if not isinstance(solution, Fit):
-        rows = ([name, f"{x:.6g}"] for name, x in _entries(solution.value, 0, "y"))
+        rows = ([name, f"{x:.6g}"] for name, x in named_entries(solution.value, 0, "y"))
         return [*lines, "", *_parameter_table(["unknown", "value"], rows)]
-    if solution.success:
+    if not solution.success:
+        return [*lines, "", *_estimate_table(solution)]
+    if (count := solution.dof + solution.rank) > 0:
         lines.append(
-            f"{_plural(solution.dof + solution.rank, 'observation')}, rank "
-            f"{solution.rank}, {_plural(solution.dof, 'degree')} of freedom"
+            f"{_plural(count, 'observation')}, rank {solution.rank}, "
+            f"{_plural(solution.dof, 'degree')} of freedom"
         )
-    pairs = zip(
-        _entries(solution.value, 0, "p"), _entries(solution.stderr, 0, "p"), strict=True
+    criteria = {"AIC": solution.aic, "BIC": solution.bic}
+    criteria = {"log likelihood": solution.log_likelihood, **criteria}
+    if known := [f"{name} {x:.3f}" for name, x in criteria.items() if np.isfinite(x)]:
+        lines.append(", ".join(known))
+    notes = [*_correlations(solution), *_profile_notes(solution._profile)]
+    return [*lines, "", *_estimate_table(solution), "", *notes]
+
+
+def _estimate_table(fit: Fit) -> list[str]:
+    kind = "" if fit._profile is None else " profile"
+    level = f"{100 * fit._level:g}%{kind}"
+    entries = zip(*(named_entries(x, 0, "p") for x in fit._estimates()), strict=True)
+    rows = (
+        [name, f"{x:.6g}", f"{error:.3g}", f"{low:.5g}", f"{high:.5g}"]
+        for (name, x), (_, error), (_, low), (_, high) in entries
     )
-    rows = ([name, f"{x:.6g}", f"{error:.3g}"] for (name, x), (_, error) in pairs)
-    return [*lines, "", *_parameter_table(["parameter", "value", "stderr"], rows)]
+    header = ["parameter", "value", "stderr", f"{level} lower", "upper"]
+    return _parameter_table(header, rows)
+
+
+def _correlations(fit: Fit) -> list[str]:
+    names = [name for name, _ in named_entries(fit._covered(), 0, "p")]
+    matrix = np.asarray(fit.correlation)
+    if len(names) != len(matrix):  # a complex parameter has one name for two rows
+        return []
+    pairs = np.argwhere(np.triu(np.abs(matrix) > _STRONG_CORRELATION, 1))
+    lines = [
+        f"{names[i]} and {names[j]} have correlation {matrix[i, j]:.3f}"
+        for i, j in pairs[:_MOST_INDICES]
+    ]
+    return lines + ["..."] * (len(pairs) > _MOST_INDICES)
+
+
+def _profile_notes(profile: Profile | None) -> list[str]:
+    if profile is None:
+        return []
+    names = [name for name, _ in named_entries(profile.limits[0], 0, "p")]
+    endings = np.asarray(profile.endings)
+    if (endings == Ending.BETTER).any():
+        pairs = zip(names, np.asarray(profile.better), strict=True)
+        point = ", ".join(f"{name} = {x:.6g}" for name, x in pairs)
+        return [
+            f"Profiling found a better minimum than the fit's, near {point}. There are "
+            "no limits until that is fitted: start there, or use `Multistart`."
+        ]
+    reasons = {
+        Ending.NO_LIMIT: "does not exist: the data allow any value up to {}",
+        Ending.LOST: (
+            "was not found: with that parameter held further out, the model is not "
+            "finite, the refits fail, or the cost jumps. Try `bounds`, or its logarithm"
+        ),
+    }
+    limits = [[x for _, x in named_entries(side, 0, "p")] for side in profile.limits]
+    return [
+        f"The {('lower', 'upper')[side]} limit of {names[i]} "
+        + reasons[Ending(endings[side, i])].format(f"{limits[side][i]:g}")
+        + "."
+        for i, side in np.argwhere(endings.T != Ending.FOUND)[:_MOST_ROWS]
+        if limits[0][i] != limits[1][i]  # a frozen parameter needs no remark
+    ]
 
 
 def _indices(flags: Any) -> str:
@@ -93,18 +131,26 @@ def _across_fits(fit: Fit, solved: np.ndarray) -> list[str]:
         spread = [f"{ranked(values, q):.4g}" for q in (0.05, 0.5, 0.95)]
         return [name, *spread, f"{ranked(errors, 0.5):.3g}"]
 
-    stderr = list(_entries(fit.stderr, solved.ndim, "p"))
-    pairs = zip(_entries(fit.value, solved.ndim, "p"), stderr, strict=True)
+    values, stderr = (
+        list(named_entries(x, solved.ndim, "p")) for x in fit._estimates()[:2]
+    )
+    pairs = zip(values, stderr, strict=True)
     rows = (row(name, values, errors) for (name, values), (_, errors) in pairs)
     lines = _parameter_table(
         ["parameter", "5%", "median", "95%", "median stderr"], rows
     )
-    vague = np.isinf([errors for _, errors in stderr]).any(0)
-    if vague.any():
-        lines.append(
-            f"infinite stderr in {_plural(vague.sum(), 'fit')}: {_indices(vague)}"
-        )
-    return lines
+    remarks = {"infinite stderr": np.isinf([errors for _, errors in stderr]).any(0)}
+    if fit._profile is not None:
+        ended = lambda how: (np.asarray(fit._profile.endings) == how).any((-2, -1))  # pyright: ignore[reportOptionalMemberAccess]
+        limits = [x for _, x in named_entries(fit._profile.limits, solved.ndim, "p")]
+        remarks["an infinite profile limit"] = np.isinf(limits).any(0)
+        remarks["refits that failed short of a limit"] = ended(Ending.LOST) & solved
+        remarks["a better minimum found by profiling"] = ended(Ending.BETTER)
+    return lines + [
+        f"{remark} in {_plural(flags.sum(), 'fit')}: {_indices(flags)}"
+        for remark, flags in remarks.items()
+        if flags.any()
+    ]
 
 
 def _of_batch(solution: Solution) -> list[str]:
@@ -131,9 +177,10 @@ def _of_batch(solution: Solution) -> list[str]:
 def summary(solution_or_fit: Solution) -> str:
     """Describe a result as text.
 
-    For one solve: its outcome and a table of its unknowns, with standard errors if it
-    is a `Fit`. For a batch from `jax.vmap`: how many ended in each way, which failed,
-    the spread of steps, and for fits the spread of each parameter among the successes.
+    For one solve: its outcome and a table of its unknowns. A `Fit` adds standard
+    errors, intervals, correlations above 0.9, and why any profile limit is missing. For
+    a batch from `jax.vmap`: how many ended in each way, which failed, the spread of
+    steps, and for fits the spread of each parameter among the successes.
     """
     check_concrete(solution_or_fit, "summary")
     describe = _of_batch if np.ndim(solution_or_fit.success) else _of_one

@@ -1,4 +1,7 @@
+import json
+
 import jax
+import pandas
 import pytest
 
 
@@ -9,3 +12,14 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def by_r(reference):
+    """Fits by R and by independent code, for each data set."""
+    return json.loads((reference / "statistics.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def table(reference):
+    return lambda name: pandas.read_csv(reference / "data" / f"{name}.csv")

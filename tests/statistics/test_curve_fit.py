@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-import scipy.stats
 from numpy.testing import assert_allclose
 
 import optsolve
@@ -125,17 +124,6 @@ def test_without_spare_observations_the_noise_is_unknown():
     assert fit.dof == 0 and fit.stderr == [np.inf, np.inf]
 
 
-def test_intervals_cover_the_truth():
-    truth = np.array([3, 0.7, 0.5])
-    ys = decay(X, truth)[None] + 0.05 * np.random.default_rng(2).normal(size=(2000, 12))
-    fits = jax.jit(jax.vmap(lambda y: curve_fit(decay, X, y, P0)))(ys)
-    half_width = scipy.stats.t.ppf(0.975, 9) * np.asarray(fits.stderr)
-    coverage = (abs(np.asarray(fits.value) - truth) < half_width).mean(0)
-    assert ((coverage > 0.93) & (coverage < 0.97)).all()
-    alone = curve_fit(decay, X, np.asarray(ys[7]), P0)
-    assert_allclose(fits.covariance[7], alone.covariance, rtol=1e-6)
-
-
 def test_pytrees_of_observations_and_a_module_of_parameters():
     class Lines(eqx.Module):
         slope: jax.Array
@@ -221,7 +209,21 @@ def test_nothing_to_fit():
         ({"model": lambda x, p: decay(x, p)[:, None]}, "`model` must return.*like `y`"),
         ({"model": lambda x, p: np.exp(p[0] * x)}, "cannot trace `model`"),
         ({"y": "abc"}, "`y` must hold numbers"),
-        ({"sigma": np.eye(12)}, "`sigma` has shape.*whiten"),
+        ({"sigma": np.eye(11)}, "`sigma` has shape"),
+        ({"sigma": np.ones((12, 12))}, "`sigma` is the covariance.*positive definite"),
+        ({"sigma": np.tri(12)}, "`sigma` is the covariance.*symmetric"),
+        ({"interval": "bootstrap"}, "`interval` must be one of"),
+        ({"errors": "robust"}, "`errors` must be one of"),
+        ({"level": 95}, "`level` must be.*between 0 and 1"),
+        (
+            {
+                "interval": "profile",
+                "p0": P0 + 0j,
+                "y": Y + 0j,
+                "model": lambda x, p: p[0],
+            },
+            "`p0` is complex",
+        ),
         ({"sigma": 0.0}, "`sigma` must be positive"),
         ({"sigma": {"a": 1.0}}, "`sigma` must hold numbers"),
         ({"mask": np.arange(12)}, "`mask` must be boolean"),

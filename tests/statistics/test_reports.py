@@ -68,8 +68,9 @@ def test_summary_of_one_fit(batch):
     exact, rows = scipy.stats.linregress(X, Y), words(summary(member(batch, 0)))
     assert rows[0][0] == "successful"
     assert " ".join(rows[1]) == "5 observations, rank 2, 3 degrees of freedom"
-    assert rows[-2] == ["offset", "0.8", f"{exact.intercept_stderr:.3g}"]
-    assert rows[-1] == ["slope", "2.1", f"{exact.stderr:.3g}"]
+    assert rows[-2][:3] == ["offset", "0.8", f"{exact.intercept_stderr:.3g}"]
+    limits = [f"{x:.5g}" for x in scipy.stats.t.interval(0.95, 3, 2.1, exact.stderr)]
+    assert rows[-1] == ["slope", "2.1", f"{exact.stderr:.3g}", *limits]
     assert "Every observation is masked" in summary(member(batch, 1))
 
 

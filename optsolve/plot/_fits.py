@@ -1,0 +1,155 @@
+"""`plot.fits`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, PyTree
+
+from optsolve._solution import RESULT_NAMES, check_concrete, to_code
+from optsolve._statistics.data import Model, data_arrays
+from optsolve._statistics.fit import Fit
+from optsolve._statistics.intervals import checked_level
+from optsolve.plot._figure import FAILED, MOST_PANELS, SOLVED, panels_for
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_CURVE_POINTS = 200
+
+
+def _draw_data(ax: "Axes", x: PyTree, y: np.ndarray, mask: np.ndarray) -> Any:
+    """Also gives the `x` to draw a curve at, its abscissae, and their order."""
+    leaves, treedef = jax.tree.flatten(x)
+    along = [i for i, leaf in enumerate(leaves) if np.shape(leaf) == y.shape]
+    if not along:
+        raise ValueError(
+            f"`x` must hold an array of {len(y)} numbers to plot `y` against, but is "
+            f"{eqx.tree_pformat(x)}."
+        )
+    # A covariate of a long table is repeated in every row.
+    varying = [i for i in along if len(np.unique(np.asarray(leaves[i]))) > 1] or along
+    points = np.asarray(leaves[varying[0]])
+    shown = mask & np.isfinite(points) & np.isfinite(y)
+    ax.plot(points[shown], y[shown], "o", color="black", markersize=3, zorder=3)
+    if not shown.any():
+        ax.set(xticks=[], yticks=[])
+        return None
+    if len(varying) > 1:  # other predictors are known only at the observations
+        known = np.isfinite([leaves[i] for i in along]).all(0)
+        for i in along:
+            leaves[i] = np.asarray(leaves[i])[known]
+        return treedef.unflatten(leaves), points[known], np.argsort(points[known])
+    # From the first finite `x`, even a masked one: an ODE may start there.
+    start, end = points[np.isfinite(points)].min(), points[shown].max()
+    dtype = np.result_type(points.dtype, np.float32)
+    grid = np.linspace(start, end, _CURVE_POINTS, dtype=dtype)
+    for i in along:
+        leaves[i] = grid if i in varying else np.resize(leaves[i], _CURVE_POINTS)
+    return treedef.unflatten(leaves), grid, slice(None)
+
+
+def _draw_band(
+    ax: "Axes", g: Any, grid: Any, order: Any, fit: Fit, level: float
+) -> None:
+    found = fit.derive(g)[:2]
+    curve, error = (np.broadcast_to(a, grid.shape)[order] for a in found)
+    ax.plot(grid[order], curve, color=SOLVED)
+    if np.isfinite(fit.covariance).all():
+        margin = float(fit._width(level)) * error
+        low, high = curve - margin, curve + margin
+        ax.fill_between(grid[order], low, high, color=SOLVED, alpha=0.25, linewidth=0)
+
+
+def _draw_fit(ax: "Axes", model: Model, data: tuple, fit: Fit, level: float) -> None:
+    if (curve := _draw_data(ax, *data)) is not None and fit.success:
+        x, grid, order = curve
+        _draw_band(ax, eqx.Partial(model, x), grid, order, fit, level)
+
+
+def _remark(fit: Fit) -> str:
+    if not fit.success:
+        return RESULT_NAMES[int(to_code(fit.result))]
+    return "" if np.isfinite(fit.covariance).all() else "infinite stderr"
+
+
+def _x_of_individual(x: PyTree, index: int, count: int, length: int) -> PyTree:
+    """A leaf is shared unless it has a row for each individual."""
+    has_rows = any(np.shape(leaf) == (count, length) for leaf in jax.tree.leaves(x))
+    leaves, treedef = jax.tree.flatten(x)
+    # With as many individuals as observations, the first vector is the shared abscissa.
+    vectors = [i for i, leaf in enumerate(leaves) if np.shape(leaf) == (length,)]
+    shared = [] if has_rows else vectors[:1]
+    return treedef.unflatten(
+        leaf[index] if np.shape(leaf)[:1] == (count,) and i not in shared else leaf
+        for i, leaf in enumerate(leaves)
+    )
+
+
+def fits(
+    model: Model,
+    x: PyTree,
+    y: ArrayLike,
+    fit: Fit,
+    *,
+    mask: ArrayLike | None = None,
+    level: float = 0.95,
+    individuals: Sequence[int] | None = None,
+    axes: "Axes | Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Draw data, the fitted curve and its confidence band, and return the figure.
+
+    The band is pointwise, and is for the curve, not for new observations. A failed fit
+    shows its data and the name of the failure.
+
+    Args:
+        model: As given to `curve_fit`.
+        x: As given to `curve_fit`. Its first leaf that varies along the observations is
+            the horizontal axis. In a batch, a leaf is shared or has a row for each
+            individual.
+        y: Real observations: a vector, or for a batch a row for each individual.
+        fit: From `curve_fit`, or from one `jax.vmap` of it.
+        mask: True where `y` is observed. NaN is never drawn.
+        level: The band's confidence level.
+        individuals: Which of a batch to draw, a panel each; the first 12 if `None`.
+        axes: Matplotlib axes to draw on, one for each panel, instead of a new figure.
+    """
+    check_concrete(fit, "plot.fits")
+    if not isinstance(fit, Fit):
+        raise TypeError("`fit` must come from `curve_fit`, but is a plain `Solution`.")
+    level = checked_level(level)
+    x, data, batch = (
+        data_arrays(x, "x"),
+        np.asarray(data_arrays(y, "y")),
+        np.shape(fit.success),
+    )
+    real = data.dtype.kind in "fiu"
+    if not real or data.ndim not in (1, 2) or data.shape[:-1] != batch:
+        raise ValueError(
+            "`y` must be a real vector, or for one `jax.vmap` of fits a row for each, "
+            f"but it is {eqx.tree_pformat(y)} and the fits have shape {batch}."
+        )
+    observed = np.broadcast_to(np.asarray(True if mask is None else mask), data.shape)
+    if not batch:
+        figure, [ax] = panels_for(axes, 1)
+        _draw_fit(ax, model, (x, data, observed), fit, level)
+        ax.set_title(_remark(fit), color=FAILED, fontsize="medium")
+        return figure
+
+    chosen = range(len(data))[:MOST_PANELS] if individuals is None else individuals
+    if not len(chosen) or not all(-len(data) <= i < len(data) for i in chosen):
+        raise ValueError(
+            f"`individuals` must pick some of {len(data)} fits, but is {list(chosen)}."
+        )
+    figure, panels = panels_for(axes, len(chosen))
+    for ax, i in zip(panels, chosen, strict=True):
+        one = fit[i]
+        own_x = _x_of_individual(x, i, *data.shape)
+        _draw_fit(ax, model, (own_x, data[i], observed[i]), one, level)
+        remark = _remark(one)
+        title, colour = (f"{i}: {remark}", FAILED) if remark else (str(i), "black")
+        ax.set_title(title, color=colour, fontsize="medium")
+    return figure
