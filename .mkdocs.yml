@@ -9,6 +9,7 @@ nav:
   - Choosing a solver: solvers.md
   - Fitting a population: fitting.md
   - ODEs: odes.md
+  - Linear solves: linear.md
   - Derivatives: derivatives.md
   - When a solve fails: failures.md
   - What JAX cannot trace: tracing.md

@@ -6,11 +6,18 @@ from optsolve._api.entry_points import fixed_point, least_squares, minimise, roo
 from optsolve._api.linear_solve import linear_solve
 from optsolve._api.norms import max_norm, rms_norm, two_norm
 from optsolve._api.quadratic_program import quadratic_program
+from optsolve._api.slogdet import slogdet
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
 from optsolve._linear.qr import QR
 from optsolve._linear.sparse import SparseLU
+from optsolve._linear.structured.banded import Banded
+from optsolve._linear.structured.block_diagonal import BlockDiagonal
+from optsolve._linear.structured.block_tridiagonal import BlockTridiagonal
+from optsolve._linear.structured.bordered import Bordered
+from optsolve._linear.structured.kronecker import Kronecker
+from optsolve._linear.structured.low_rank import LowRankUpdate
 from optsolve._methods.auto import (
     Auto,
     BestSoFarFixedPoint,
@@ -63,11 +70,15 @@ __all__ = [
     "AbstractSolver",
     "Anderson",
     "Auto",
+    "Banded",
     "BestSoFarFixedPoint",
     "BestSoFarLeastSquares",
     "BestSoFarMinimiser",
     "BestSoFarRootFinder",
     "Bisection",
+    "BlockDiagonal",
+    "BlockTridiagonal",
+    "Bordered",
     "Broyden",
     "Chandrupatla",
     "Cholesky",
@@ -81,7 +92,9 @@ __all__ = [
     "GradientDescent",
     "ImplicitAdjoint",
     "IndirectLevenbergMarquardt",
+    "Kronecker",
     "LevenbergMarquardt",
+    "LowRankUpdate",
     "Multistart",
     "NelderMead",
     "Newton",
@@ -110,6 +123,7 @@ __all__ = [
     "quadratic_program",
     "rms_norm",
     "root_find",
+    "slogdet",
     "summary",
     "two_norm",
 ]

@@ -129,6 +129,9 @@ def test_gaussian_process(printed_by):
     logs = scipy.optimize.minimize(objective, [0, 0, -1], jac="3-point").x
     found = [printed[name] for name in ("Amplitude", "Length", "Noise")]
     assert_allclose(found, np.exp(logs), atol=2e-4)
+    slope = (objective([0, 0, -1 + 1e-5]) - objective([0, 0, -1 - 1e-5])) / 4e-5
+    found = printed["Slope in the log of the noise at the start"]
+    assert_allclose(found, slope, atol=2e-4)
     mean = lambda at: kernel(logs, at) @ weights(logs)
     for at in (2, 4, 6):
         slope = (mean(at + 1e-4) - mean(at - 1e-4)) / 2e-4

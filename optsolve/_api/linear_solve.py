@@ -11,13 +11,16 @@ from jaxtyping import PyTree
 
 from optsolve._api.arrays import as_arrays
 from optsolve._api.failure import raise_on_failure
-from optsolve._api.operators import as_matrix, inexact, is_jax_sparse, sparse_matrix
+from optsolve._api.operators import as_matrix, inexact
 from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.choice import choose_solver, is_iterative
 from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.kernels import SMALL
 from optsolve._linear.krylov import innermost, options_for
 from optsolve._linear.primitive import Solved, solve
+from optsolve._linear.sparse import is_jax_sparse, sparse_matrix
+from optsolve._linear.structured.base import Structured
+from optsolve._linear.structured.parts import flat
 from optsolve._linear.system import System
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import is_complex, widest_real
@@ -30,13 +33,14 @@ def _common_dtype(*trees: PyTree, real_only: bool = False) -> Any:
     return widest_real(dtype) if real_only else dtype
 
 
-def _as_operator(
-    given: Any, vector: PyTree, argument: str
-) -> lx.AbstractLinearOperator:
+def as_operator(given: Any, vector: PyTree, argument: str) -> lx.AbstractLinearOperator:
     """A matrix takes the wider precision of itself and the vector, and stays real."""
     tags: Any = ()
     if isinstance(given, lx.MatrixLinearOperator):
         given, tags = given.matrix, given.tags
+    if isinstance(given, Structured):
+        real = not is_complex(given.in_structure())
+        return flat(given, _common_dtype(given.dtype, vector, real_only=real))
     if isinstance(given, lx.AbstractLinearOperator):
         return given
     sparse = sparse_matrix(given, argument) if is_jax_sparse(given) else None
@@ -77,7 +81,7 @@ def _checked_options(solver: Any, options: Any, operator: Any) -> dict[str, Any]
                 f"would ignore. It takes {known or 'no options'}."
             )
     if "preconditioner" in options:
-        given = _as_operator(
+        given = as_operator(
             options["preconditioner"],
             operator.in_structure(),
             '`options["preconditioner"]`',
@@ -107,7 +111,7 @@ def _solve_flat(system: System, vector: Any, throw: bool) -> Solved:
 def _system(
     given: Any, vector: PyTree, requested: Any, options: Any, state: Any
 ) -> System:
-    operator = _as_operator(given, vector, "`operator`")
+    operator = as_operator(given, vector, "`operator`")
     found, wanted = jax.tree.map(lambda x: x.shape, (vector, operator.out_structure()))
     if found != wanted:
         raise ValueError(
@@ -160,6 +164,21 @@ def _compiled(
     return Solution(value, result, None, None, stats, None, factorised.state)
 
 
+def check_solver(solver: Any) -> None:
+    if not isinstance(solver, lx.AbstractLinearSolver | None):
+        raise TypeError(
+            "`solver` must be a linear solver such as `optsolve.LU()` or "
+            f"`lineax.GMRES(...)`, but got {solver!r}."
+        )
+
+
+def as_traceable(operator: Any) -> Any:
+    """Lists and tables become arrays before `jit` sees them."""
+    if isinstance(operator, lx.AbstractLinearOperator) or is_jax_sparse(operator):
+        return operator
+    return as_matrix(operator, "`operator`")
+
+
 def linear_solve(
     operator: Any,
     vector: PyTree,
@@ -174,25 +193,20 @@ def linear_solve(
     A tall system is solved by least squares, and a wide one for the shortest `x`.
 
     Args:
-        operator: A 2-D array, a JAX sparse matrix or any Lineax operator.
+        operator: A 2-D array, a JAX sparse matrix, a structured operator such as
+            `Banded`, or any Lineax operator.
         vector: An array, or a pytree like the operator's output.
         solver: Any Lineax solver or one of ours. By default it follows the operator's
-            shape and tags, and a numerically singular system is a failure.
+            structure, shape and tags, and a numerically singular system is a
+            failure.
         options: For an iterative solver, `"preconditioner"` and the start `"y0"`.
         state: The `state` of an earlier solution with this operator, to reuse its
             factorisation.
         throw: Whether a failure raises an error. If not, read `result` or `success`;
             the value of a singular or non-finite system is zero.
     """
-    if not isinstance(solver, lx.AbstractLinearSolver | None):
-        raise TypeError(
-            "`solver` must be a linear solver such as `optsolve.LU()` or "
-            f"`lineax.GMRES(...)`, but got {solver!r}."
-        )
-    if not isinstance(operator, lx.AbstractLinearOperator) and not is_jax_sparse(
-        operator
-    ):
-        operator = as_matrix(operator, "`operator`")
+    check_solver(solver)
+    operator = as_traceable(operator)
     solution = _compiled(
         operator, _as_vector(vector, operator), solver, options, state, bool(throw)
     )

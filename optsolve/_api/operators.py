@@ -13,7 +13,7 @@ from jaxtyping import Array
 from optsolve._api.arrays import as_array, from_nested
 from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.krylov import function_operator
-from optsolve._linear.sparse import SparseMatrix
+from optsolve._linear.sparse import is_jax_sparse, sparse_matrix
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import Layout, is_complex
 
@@ -24,31 +24,6 @@ def inexact(x: Any) -> Array:
         x
         if jnp.issubdtype(x.dtype, np.inexact)
         else jax.lax.convert_element_type(x, float)
-    )
-
-
-def is_jax_sparse(x: Any) -> bool:
-    return type(x).__module__.startswith("jax.experimental.sparse")
-
-
-def sparse_matrix(x: Any, argument: str) -> SparseMatrix:
-    if hasattr(x, "to_bcoo"):
-        x = x.to_bcoo()
-    if x.ndim == 2 and hasattr(x, "row"):
-        rows, columns = x.row, x.col
-    elif x.ndim == 2 and hasattr(x, "indptr"):
-        entries = jnp.arange(len(x.data), dtype=x.indptr.dtype)
-        outer = jnp.searchsorted(x.indptr, entries, side="right") - 1
-        rows, columns = (outer, x.indices)[:: -1 if type(x).__name__ == "CSC" else 1]
-    elif x.ndim == 2 and x.n_sparse == 2:
-        rows, columns = x.indices.T
-    else:
-        raise ValueError(
-            f"{argument} must be a 2-D sparse matrix with no batch or dense axes, "
-            f"but is {x!r}. Use `jax.vmap` for a batch."
-        )
-    return SparseMatrix(
-        inexact(x.data), rows.astype(np.int32), columns.astype(np.int32), x.shape
     )
 
 

@@ -2,44 +2,16 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Inexact, Int
 
 from optsolve._linear.cholesky import Cholesky
-from optsolve._linear.conditioning import is_singular
-from optsolve._linear.direct import AbstractDirectSolver, Factors, verdict
 from optsolve._linear.kernels import SMALL
 from optsolve._linear.lu import LU
 from optsolve._linear.qr import QR
 from optsolve._linear.sparse import SparseLU, is_sparse
-from optsolve._linear.vectors import all_finite, probe
-
-
-class _TridiagonalFactors(Factors):
-    bands: tuple[Inexact[Array, " n"], ...]  # diagonal, below, above
-
-    def solve(self, vector: Array, transposed: bool = False) -> Array:
-        operator = lx.TridiagonalLinearOperator(*self.bands)
-        solver = lx.Tridiagonal()
-        state = solver.init(operator.T if transposed else operator, {})
-        return solver.compute(state, vector, {})[0]
-
-
-class _Tridiagonal(AbstractDirectSolver):
-    """Lineax's tridiagonal solver, with our test for singularity."""
-
-    def factorise(
-        self, operator: lx.AbstractLinearOperator
-    ) -> tuple[Factors, Int[Array, ""]]:
-        bands = lx.tridiagonal(operator)
-        factors = _TridiagonalFactors(bands)
-        singular = is_singular(
-            factors.solve(probe(len(bands[0]), bands[0].dtype)),
-            lambda x: factors.solve(x, transposed=True),
-            lx.TridiagonalLinearOperator(*map(jnp.abs, bands)).mv,
-        )
-        return factors, verdict(all_finite(jnp.concatenate(bands)), singular)
+from optsolve._linear.structured.parts import ByStructure, dense_solver, has_structure
+from optsolve._linear.structured.tridiagonal import Tridiagonal
+from optsolve._linear.triangular import Diagonal, Triangular
 
 
 def is_iterative(solver: Any) -> bool:
@@ -52,28 +24,35 @@ def is_default(solver: Any) -> bool:
     return solver is None or (automatic and solver.well_posed is not False)
 
 
-# The same factorisations, but ours detect singularity and batch better.
-_EQUIVALENT = {lx.LU: LU, lx.QR: QR, lx.Cholesky: Cholesky}
+def _equivalent(operator: lx.AbstractLinearOperator, solver: Any) -> Any:
+    """The same method, in a version that detects singularity and batches better.
+
+    Where the operator lacks a tag, Lineax's own is left to say so.
+    """
+    triangular = lx.is_lower_triangular(operator) or lx.is_upper_triangular(operator)
+    ours = {lx.LU: LU(), lx.QR: QR(), lx.Cholesky: Cholesky()}
+    if operator.in_size() == operator.out_size():
+        ours |= {lx.Tridiagonal: Tridiagonal()} if lx.is_tridiagonal(operator) else {}
+        ours |= {lx.Triangular: Triangular()} if triangular else {}
+        if lx.is_diagonal(operator) and solver.assume_full_rank():
+            ours[lx.Diagonal] = Diagonal()
+    if type(solver) is lx.Normal and type(solver.inner_solver) is lx.Cholesky:
+        return lx.Normal(Cholesky())
+    return ours.get(type(solver), solver)
 
 
 def choose_solver(
     operator: lx.AbstractLinearOperator, requested: lx.AbstractLinearSolver | None
 ) -> lx.AbstractLinearSolver:
-    if requested is not None and not is_default(requested):
-        if type(requested) is lx.Tridiagonal and lx.is_tridiagonal(operator):
-            return _Tridiagonal()
-        ours = _EQUIVALENT.get(type(requested))
-        return requested if ours is None else ours()
+    if not is_default(requested):
+        return _equivalent(operator, requested)
     if is_sparse(operator):
         return SparseLU()
-    if operator.in_size() != operator.out_size():
-        return QR()
-    if operator.in_size() > 1 and lx.is_diagonal(operator):
-        return lx.Diagonal(well_posed=True)
-    if operator.in_size() > SMALL and lx.is_tridiagonal(operator):
-        return _Tridiagonal()
-    if lx.is_lower_triangular(operator) or lx.is_upper_triangular(operator):
-        return lx.Triangular()
-    if lx.is_positive_semidefinite(operator) or lx.is_negative_semidefinite(operator):
-        return Cholesky()
-    return LU()
+    if has_structure(operator):
+        return ByStructure()
+    size = operator.in_size()
+    if size == operator.out_size() > 1 and lx.is_diagonal(operator):
+        return Diagonal()
+    if size == operator.out_size() > SMALL and lx.is_tridiagonal(operator):
+        return Tridiagonal()
+    return dense_solver(operator)

@@ -14,6 +14,8 @@ from optsolve._linear.kernels import substitute
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._solution import RESULTS, SUCCESS, to_code
 
+DENSE_LIMIT = 2**28  # entries: 2 GiB in float64
+
 LogDet = tuple[Inexact[Array, ""], Float[Array, ""]]  # sign, and log of the magnitude
 
 
@@ -97,6 +99,17 @@ class AbstractDirectSolver(lx.AbstractLinearSolver[DirectState]):
 
     def assume_full_rank(self) -> bool:
         return True
+
+
+def common_dtype(*parts: Any) -> np.dtype:
+    """The inexact type that holds all of these arrays and operators."""
+    is_operator = lambda x: isinstance(x, lx.AbstractLinearOperator)
+    leaves = jax.tree.leaves(
+        [x.out_structure() if is_operator(x) else x for x in parts]
+    )
+    inexact = [x for x in leaves if jnp.issubdtype(x.dtype, np.inexact)]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*inexact, np.float32 if inexact else float)
 
 
 def square_matrix(operator: lx.AbstractLinearOperator, solver: str) -> Array:

@@ -27,7 +27,7 @@ from optsolve._linear.vectors import (
 )
 from optsolve._solution import RESULTS, SUCCESS, to_code
 
-_TAGS = {
+TAGS: dict[object, Any] = {
     lx.symmetric_tag: lx.is_symmetric,
     lx.positive_semidefinite_tag: lx.is_positive_semidefinite,
     lx.negative_semidefinite_tag: lx.is_negative_semidefinite,
@@ -40,7 +40,7 @@ _TAGS = {
 
 
 def tags_of(operator: lx.AbstractLinearOperator) -> frozenset[object]:
-    return frozenset(tag for tag, holds in _TAGS.items() if holds(operator))
+    return frozenset(tag for tag, holds in TAGS.items() if holds(operator))
 
 
 def flat_product(operator: lx.AbstractLinearOperator, vector: Array) -> Array:
@@ -204,10 +204,10 @@ class _Products(eqx.Module):
 
     def __call__(self, vector: PyTree) -> PyTree:
         # Lineax drops the types of an operator's arrays when it asks for a shape.
-        params, avals = self.multiply.params, self.multiply.jaxpr.in_avals
+        avals: Any = self.multiply.jaxpr.in_avals
         params = [
             retype(x, a.manual_axis_type.varying)
-            for x, a in zip(params, avals, strict=False)
+            for x, a in zip(self.multiply.params, avals, strict=False)
         ]
         multiply = dataclasses.replace(self.multiply, params=params)
         return retype(multiply(retype(vector, self.axes)), varying_axes(vector))

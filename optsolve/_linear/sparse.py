@@ -61,6 +61,32 @@ def is_sparse(operator: lx.AbstractLinearOperator) -> bool:
     return isinstance(getattr(operator, "fn", None), SparseMatrix)
 
 
+def is_jax_sparse(x: Any) -> bool:
+    return type(x).__module__.startswith("jax.experimental.sparse")
+
+
+def sparse_matrix(x: Any, argument: str) -> SparseMatrix:
+    if hasattr(x, "to_bcoo"):
+        x = x.to_bcoo()
+    if x.ndim == 2 and hasattr(x, "row"):
+        rows, columns = x.row, x.col
+    elif x.ndim == 2 and hasattr(x, "indptr"):
+        entries = jnp.arange(len(x.data), dtype=x.indptr.dtype)
+        outer = jnp.searchsorted(x.indptr, entries, side="right") - 1
+        rows, columns = (outer, x.indices)[:: -1 if type(x).__name__ == "CSC" else 1]
+    elif x.ndim == 2 and x.n_sparse == 2:
+        rows, columns = x.indices.T
+    else:
+        raise ValueError(
+            f"{argument} must be a 2-D sparse matrix with no batch or dense axes, "
+            f"but is {x!r}. Use `jax.vmap` for a batch."
+        )
+    values = x.data if jnp.issubdtype(x.dtype, np.inexact) else x.data.astype(float)
+    return SparseMatrix(
+        values, rows.astype(np.int32), columns.astype(np.int32), x.shape
+    )
+
+
 # That ordering is slow on 3-D grids without the mode; narrow panels suit its low fill.
 _SYMMETRIC: dict[str, Any] = {
     "permc_spec": "MMD_AT_PLUS_A",

@@ -1,6 +1,7 @@
 """An operator with its solver: what the primitive computes, on flat vectors."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Inexact, Int
 
 from optsolve._batching.scheduled import scheduled
+from optsolve._jax.closure import split_arrays, trace
 from optsolve._jax.manual_axes import retype, varying_axes
 from optsolve._linear.choice import is_iterative
 from optsolve._linear.direct import AbstractDirectSolver
@@ -34,6 +36,16 @@ def constant(tree: Any) -> Any:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
+def _scheduled(init: Callable[[], Any]) -> Any:
+    """`scheduled(init)`, but an array of the operator that it keeps is not copied."""
+    traced = trace(init)
+    jaxpr = traced.jaxpr.jaxpr
+    given = dict(zip(map(id, jaxpr.invars), traced.params, strict=True))
+    outputs = scheduled(lambda: split_arrays(traced())[0])
+    pairs = zip(jaxpr.outvars, outputs, strict=True)
+    return traced.rebuild([given.get(id(var), x) for var, x in pairs])
+
+
 class System(eqx.Module):
     """Derivatives flow through `operator` alone; the rest only say how to invert it."""
 
@@ -49,7 +61,7 @@ class System(eqx.Module):
         init = lambda: self.solver.init(operator, options)
         # Another solver's state may hold the operator, whose shared parts must stay so.
         ours = isinstance(self.solver, AbstractDirectSolver)
-        return dataclasses.replace(self, state=scheduled(init) if ours else init())
+        return dataclasses.replace(self, state=_scheduled(init) if ours else init())
 
     def structures(self, transposed: bool) -> tuple[Any, Any]:
         """Those of the solution and of the right-hand side."""

@@ -1,8 +1,10 @@
-"""Rounding alone must not make a regular system look singular."""
+"""Neither rounding nor scaling makes a system look regular or singular wrongly."""
 
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import optsolve as ox
@@ -22,3 +24,42 @@ def test_a_saturated_unit_is_not_taken_for_a_double_root():
     offset = np.arange(len(bias), dtype=np.float32) % 2
     slopes = jax.jit(jax.vmap(jax.grad(total), (None, 0, 0)))
     assert_allclose(slopes(np.float32(0.5), bias, offset), 2, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "power"), [(np.float32, 60), (np.float64, 125)])
+def test_the_scaling_of_a_tridiagonal_system_does_not_change_its_answer(dtype, power):
+    rng, size = np.random.default_rng(0), 40
+    matrices = np.triu(np.tril(rng.uniform(-1, 1, (300, size, size)), 1), -1)
+    matrices += 4 * np.eye(size)
+    rows, columns = 2.0 ** rng.integers(-power, power, (2, 300, size))
+    columns[:200] = 1
+    vectors = rows * matrices.sum(2)
+    matrices = rows[..., None] * matrices * columns[:, None]
+
+    def solve(matrix, vector):
+        operator = lx.MatrixLinearOperator(matrix, lx.tridiagonal_tag)
+        return ox.linear_solve(operator, vector, throw=False)
+
+    solution = jax.vmap(solve)(matrices.astype(dtype), vectors.astype(dtype))
+    assert solution.success[:200].all()
+    found = (np.asarray(solution.value) * columns)[np.asarray(solution.success)]
+    assert_allclose(found, 1, np.finfo(dtype).eps ** 0.5)
+
+
+def test_solvers_for_simple_structure_detect_failure():
+    def results(small):
+        triangle = jnp.array([[1, 0, 0], [1, 1, 0], [1, 1, small]])
+        tall = jnp.array([[0.1, 0.3], [0.2, 0.6], [0.3, 0.9 + small]])
+        systems = [
+            (
+                lx.MatrixLinearOperator(triangle, lx.lower_triangular_tag),
+                lx.Triangular(),
+            ),
+            (lx.DiagonalLinearOperator(triangle[2]), lx.Diagonal(well_posed=True)),
+            (tall, lx.Normal(lx.Cholesky())),
+        ]
+        solve = lambda a, solver: ox.linear_solve(a, np.ones(3), solver, throw=False)
+        return jnp.stack([solve(*system).success for system in systems])
+
+    found = jax.jit(jax.vmap(results))(np.array([1, 0, np.inf]))
+    assert found.tolist() == [[True] * 3, [False] * 3, [False] * 3]

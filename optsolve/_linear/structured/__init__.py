@@ -1,0 +1,1 @@
+"""Operators whose solves and determinants cost what their structure costs."""

@@ -1,0 +1,105 @@
+"""An operator with a few dense rows and columns added."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jaxtyping import Array, Inexact
+
+from optsolve._linear.direct import LogDet, common_dtype
+from optsolve._linear.structured import parts
+from optsolve._linear.structured.base import (
+    Factorised,
+    Structured,
+    StructuredFactors,
+    as_array,
+    as_tags,
+    check_shape,
+)
+from optsolve._linear.structured.refinement import checked
+from optsolve._linear.structured.schur import Schur, as_columns
+from optsolve._linear.vectors import matvec
+
+
+class Bordered(Structured):
+    """The block matrix `[[a, b], [c, d]]`, solved through the Schur complement of `a`.
+
+    Solutions are refined, which usually rescues a singular `a` in a regular whole.
+    Where it does not, the result is `RESULTS.breakdown`.
+
+    Args:
+        a: Any square operator or matrix, of size `n`.
+        b: Shape `(n, r)`, or `(n,)` for one column.
+        c: Shape `(r, n)`, or `(n,)` for one row.
+        d: Shape `(r, r)`, or a scalar for one row and column.
+        tags: Lineax tags.
+    """
+
+    a: lx.AbstractLinearOperator
+    b: Inexact[Array, "n r"]
+    c: Inexact[Array, "r n"]
+    d: Inexact[Array, "r r"]
+    tags: frozenset[object] = eqx.field(static=True)
+
+    def __init__(self, a: Any, b: Any, c: Any, d: Any, *, tags: Any = ()):
+        a, b = parts.as_operator(a, "`a`"), as_columns(as_array(b, "`b`"))
+        c, d = as_array(c, "`c`"), as_array(d, "`d`")
+        dtype, self.tags = common_dtype(a, b, c, d), as_tags(tags)
+        c, d = jnp.atleast_2d(c, d)
+        check_shape(b, (a.in_size(), "r"), "`b`", "a row for each row of `a`")
+        check_shape(c, b.shape[::-1], "`c`", "that of `b`, transposed")
+        check_shape(d, (len(c), len(c)), "`d`", "a column for each column of `b`")
+        self.a = parts.flat(a, dtype)
+        self.b, self.c, self.d = (x.astype(dtype) for x in (b, c, d))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        size = sum(self.b.shape[-2:])
+        return size, size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.b.dtype
+
+    def mv(self, vector: Array) -> Array:
+        x, y = jnp.split(vector, [len(self.b)])
+        top = self.a.mv(x) + matvec(self.b, y)
+        return jnp.concatenate([top, matvec(self.c, x) + matvec(self.d, y)])
+
+    def magnitudes(self, x: Array) -> Array:
+        x, y = x[: len(self.b)], jnp.abs(x[len(self.b) :])
+        top = parts.magnitudes(self.a, x) + matvec(jnp.abs(self.b), y)
+        bottom = parts.long_sums(self.c, x) + matvec(jnp.abs(self.d), y)
+        return jnp.concatenate([top, bottom])
+
+    def transpose(self) -> "Bordered":
+        a, tags = parts.transposed(self.a), lx.transpose_tags(self.tags)
+        return Bordered(a, self.c.T, self.b.T, self.d.T, tags=tags)
+
+    def main_diagonal(self) -> Array:
+        top = lx.diagonal(self.a).astype(self.dtype)
+        return jnp.concatenate([top, jnp.diagonal(self.d)])
+
+    def scaled(self, factor: Array) -> "Bordered":
+        return Bordered(*(x * factor for x in (self.a, self.b, self.c, self.d)))
+
+    def plus_diagonal(self, entries: Array) -> "Bordered":
+        top, bottom = jnp.split(entries, [len(self.b)])
+        a = self.a + lx.DiagonalLinearOperator(top)
+        return Bordered(a, self.b, self.c, self.d + jnp.diag(bottom))
+
+    def factorise(self) -> Factorised:
+        return checked(self, _BorderedFactors(Schur.of(self.a, self.b, self.c, self.d)))
+
+
+class _BorderedFactors(StructuredFactors):
+    schur: Schur
+
+    def solve(self, vector: Array, transposed: bool = False) -> Array:
+        top, bottom = jnp.split(vector, [self.schur.c.shape[1]])
+        return jnp.concatenate(self.schur.solve(top, bottom, transposed))
+
+    def log_det(self, operator: Bordered) -> LogDet:
+        return self.schur.log_det(operator.a, operator.b, operator.c, operator.d)
