@@ -1,8 +1,5 @@
 """Sparse matrices as operators, and their factorisation by SuperLU on the host."""
 
-import hashlib
-import threading
-from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -11,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-import scipy.sparse
-import scipy.sparse.linalg
 from jaxtyping import Array, Inexact, Int
 
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import AbstractDirectSolver, Factors, verdict
-from optsolve._linear.vectors import all_finite, epsilon, probe
+from optsolve._linear.superlu import solve_on_host
+from optsolve._linear.vectors import all_finite, probe
 
 
 class SparseMatrix(eqx.Module):
@@ -87,86 +83,6 @@ def sparse_matrix(x: Any, argument: str) -> SparseMatrix:
     )
 
 
-# That ordering is slow on 3-D grids without the mode; narrow panels suit its low fill.
-_SYMMETRIC: dict[str, Any] = {
-    "permc_spec": "MMD_AT_PLUS_A",
-    "options": {"SymmetricMode": True},
-    "panel_size": 4,
-}
-
-
-class _HostFactors:
-    """SuperLU's factors of a square matrix, or else of the augmented system."""
-
-    def __init__(self, matrix: Any):
-        self.wide = matrix.shape[0] < matrix.shape[1]
-        tall = matrix.T if self.wide else matrix
-        self.length, self.count = tall.shape
-        self.scale = np.ones(self.count, np.abs(matrix.data).dtype)
-        if self.length != self.count:
-            norms = scipy.sparse.linalg.norm(tall, axis=0)
-            self.scale = 1 / np.where(norms > 0, norms, 1).astype(self.scale.dtype)
-            tall = tall @ scipy.sparse.diags_array(self.scale)
-            # A small identity block keeps the condition number from being squared.
-            weight = epsilon(matrix.dtype) ** 0.25
-            identity = weight * scipy.sparse.eye_array(self.length, dtype=matrix.dtype)
-            matrix = scipy.sparse.block_array([[identity, tall], [tall.T.conj(), None]])
-        self.matrix = matrix.tocsc()
-        self.lu = self._factorise(self.matrix)
-
-    @staticmethod
-    def _factorise(matrix: Any) -> Any:
-        if not np.isfinite(matrix.data).all():
-            return None
-        # With pivots on the diagonal, ordering for symmetry about halves the fill.
-        dominant = np.all(2.5 * np.abs(matrix.diagonal()) >= abs(matrix).sum(axis=0))
-        try:
-            return scipy.sparse.linalg.splu(matrix, **(_SYMMETRIC if dominant else {}))
-        except RuntimeError:  # SuperLU met an exactly zero pivot
-            return None
-
-    def solve(self, vector: np.ndarray, transposed: bool) -> np.ndarray:
-        minimum_norm = transposed != self.wide
-        if self.lu is None:
-            return np.full(self.length if minimum_norm else self.count, np.nan)
-        if self.length == self.count:
-            return self.lu.solve(vector, "T" if transposed else "N")
-        rhs = np.zeros(self.length + self.count, vector.dtype)
-        if minimum_norm:
-            rhs[self.length :] = self.scale * vector
-            return self.lu.solve(rhs, "T")[: self.length]
-        rhs[: self.length] = vector
-        return self.scale * self.lu.solve(rhs)[self.length :]
-
-
-# Factors cannot live in a JAX array, so the last few are kept here, keyed by content.
-_recent: OrderedDict[bytes, _HostFactors] = OrderedDict()
-_recent_lock = threading.Lock()
-_KEPT = 2
-
-
-def _host_factors(shape: tuple[int, int], *arrays: np.ndarray) -> _HostFactors:
-    digest = hashlib.sha256(repr((shape, [x.dtype for x in arrays])).encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    key = digest.digest()
-    with _recent_lock:
-        if key not in _recent:
-            while len(_recent) >= _KEPT:
-                _recent.popitem(last=False)
-            values, rows, columns = arrays
-            real = (rows < shape[0]) & (columns < shape[1])
-            entries = values[real], (rows[real], columns[real])
-            _recent[key] = _HostFactors(scipy.sparse.csc_array(entries, shape=shape))
-        _recent.move_to_end(key)
-        return _recent[key]
-
-
-def _solve_on_host(shape: tuple[int, int], transposed: bool, *arrays: Any) -> Any:
-    *matrix, vector = map(np.asarray, arrays)
-    return _host_factors(shape, *matrix).solve(vector, transposed).astype(vector.dtype)
-
-
 class SparseFactors(Factors):
     matrix: SparseMatrix
 
@@ -174,7 +90,7 @@ class SparseFactors(Factors):
         shape = self.matrix.shape
         arrays = [*jax.tree.leaves(self.matrix), vector]
         x = jax.pure_callback(
-            partial(_solve_on_host, shape, transposed),
+            partial(solve_on_host, shape, transposed),
             jax.ShapeDtypeStruct((shape[not transposed],), vector.dtype),
             *arrays,
             vmap_method="sequential",

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import optsolve as ox
 from optsolve._linear.kernels import SMALL
 from optsolve._linear.lu import single_use
+from optsolve._linear.superlu import _HostFactors
 from tests.stacks import run
 
 
@@ -234,6 +235,26 @@ def test_a_batch_of_sparse_matrices_with_a_singular_one():
     solution = jax.vmap(solve)(np.array([[2, 1, 1, 3], [0.1, 0.3, 0.2, 0.6]]))
     assert_allclose(solution.value[0], [0.6, -0.2])
     assert (solution.result == ox.RESULTS.singular).tolist() == [False, True]
+
+
+def test_a_few_dense_columns_do_not_fill_in_a_least_squares_problem():
+    own = scipy.linalg.block_diag(*_random((100, 10, 2)))
+    matrix, vector = np.hstack([own, _random((1_000, 2), seed=1)]), _random((1_000,))
+    factors = _HostFactors(scipy.sparse.csc_array(matrix))
+    assert factors.lu.lu.nnz < 3 * factors.matrix.nnz
+    inverse = np.linalg.pinv(matrix)
+    assert_allclose(factors.solve(vector, False), inverse @ vector, atol=1e-12)
+    assert_allclose(
+        factors.solve(vector[:202], True), vector[:202] @ inverse, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("gap", [1, 1e-8, 0])
+def test_a_dense_row_is_a_pivot_where_stability_needs_it(gap):
+    matrix = np.diag(np.append([gap, gap], np.ones(98)))
+    matrix[-2:], matrix[:, -2:] = _random((2, 100)), _random((100, 2), seed=1)
+    found = _HostFactors(scipy.sparse.csc_array(matrix)).solve(matrix.sum(1), False)
+    assert_allclose(found, 1, 1e-11)
 
 
 def test_a_tiny_cotangent_is_solved_for_accurately():
