@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Inexact, Int
 
 from optsolve._batching.control import any_lane, while_loop
-from optsolve._linear.iterative import Cycle, Equations, Values, length
-from optsolve._linear.vectors import Flag, Scalar, count, divide, dot, epsilon, matvec
+from optsolve._linear.iterative import Cycle, Equations, Values, inner, length
+from optsolve._linear.vectors import Flag, Scalar, count, divide, epsilon, matvec
 
 # A cycle that only confirms an answer must still find most of the error that is left.
 _LEAST_GAIN = 0.1
@@ -49,7 +49,7 @@ def _orthogonalise(basis: Array, size: Array, vector: Values) -> tuple[Values, A
 
     def project_out(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         vector, weights = carry
-        weight = dot(_row(basis, k).conj(), vector)
+        weight = inner(_row(basis, k), vector)
         return vector - weight * _row(basis, k), _with_row(weights, weight, k)
 
     weights = _per_lane(jnp.zeros(len(basis) + 1, vector.dtype), vector)

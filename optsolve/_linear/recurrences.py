@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from optsolve._batching.control import while_loop
-from optsolve._linear.iterative import Cycle, Equations, Values
-from optsolve._linear.vectors import Flag, count, divide, dot, epsilon, largest
+from optsolve._linear.iterative import Cycle, Equations, Values, inner
+from optsolve._linear.vectors import Flag, count, divide, epsilon, largest
 
 
 class _Step(NamedTuple):
@@ -58,18 +58,14 @@ def _run(
     return Cycle(run.correction, change, run.steps, run.completed)
 
 
-def _inner(a: Values, b: Values) -> Array:
-    return dot(a.conj(), b)
-
-
 def cg_cycle(equations: Equations, x: Values, residual: Values, budget: Array) -> Cycle:
     def advance(residual: Values, memory: tuple[Values, Array]) -> _Step:
         direction, previous = memory
         preconditioned = equations.precondition(residual)
-        weight = _inner(residual, preconditioned)
+        weight = inner(residual, preconditioned)
         direction = preconditioned + divide(weight, previous) * direction
         image = equations.multiply(direction)
-        step = divide(weight, _inner(direction, image))
+        step = divide(weight, inner(direction, image))
         memory = direction, weight
         return _Step(step * direction, residual - step * image, memory, step == 0)
 
@@ -82,15 +78,15 @@ def bicgstab_cycle(
 ) -> Cycle:
     def advance(residual: Values, memory: tuple[Values, Array]) -> _Step:
         direction, ratio = memory
-        rho = _inner(shadow, residual)
+        rho = inner(shadow, residual)
         direction = residual + rho * ratio * direction
         first = equations.precondition(direction)
         image = equations.multiply(first)
-        alpha = divide(rho, _inner(shadow, image))
+        alpha = divide(rho, inner(shadow, image))
         halfway = residual - alpha * image
         second = equations.precondition(halfway)
         turn = equations.multiply(second)
-        omega = divide(_inner(turn, halfway), _inner(turn, turn))
+        omega = divide(inner(turn, halfway), inner(turn, turn))
         memory = direction - omega * image, divide(alpha, rho * omega)
         change = alpha * first + omega * second
         return _Step(change, halfway - omega * turn, memory, memory[1] == 0)

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+import optimistix
+import scipy.optimize
 import scipy.sparse
 import scipy.sparse.linalg
 
@@ -59,16 +61,38 @@ def bratu(side=256, strength=5.0):
     return list(timing.fastest([run, by_hand]))
 
 
-def matrix_free(size=1_000_000):
-    def residual(y, load):
-        return 3 * y - jnp.roll(y, 1) - jnp.roll(y, -1) + y**3 - load
+def _chain(y, load, xp=jnp):
+    return 3 * y - xp.roll(y, 1) - xp.roll(y, -1) + y * y * y - load
+
+
+def _by_scipy(load):
+    """The gradient of the sum of the root, by the implicit function theorem."""
+    size = len(load)
+    y = scipy.optimize.newton_krylov(
+        lambda y: _chain(y, load, np), 0 * load, f_tol=1e-8
+    )
+    slope = 3 + 3 * y * y
+    product = lambda v: slope * v - np.roll(v, 1) - np.roll(v, -1)
+    jacobian = scipy.sparse.linalg.LinearOperator((size, size), product, dtype=float)
+    return scipy.sparse.linalg.gmres(jacobian, np.ones(size), rtol=1e-8)[0]
+
+
+def matrix_free(size=1_000_000, contender=0):
+    """The seconds and the gradient's mean, by us (0), SciPy (1) or Optimistix (2)."""
+    load, gmres = np.random.default_rng(0).uniform(0, 2, size), lx.GMRES(1e-8, 1e-8)
+    library = optimistix if contender == 2 else optsolve
 
     def total(load):
-        solver = optsolve.Newton(linear_solver=lx.GMRES(1e-8, 1e-8))
-        return optsolve.root_find(residual, solver, jnp.zeros(size), load).value.sum()
+        solver, start = library.Newton(1e-8, 1e-8, linear_solver=gmres), jnp.zeros(size)
+        adjoint = library.ImplicitAdjoint(gmres)
+        return library.root_find(
+            _chain, solver, start, load, adjoint=adjoint
+        ).value.sum()
 
-    load = jnp.asarray(np.random.default_rng(0).uniform(0, 2, size))
-    return [timing.elapsed(timing.compiled(jax.value_and_grad(total), load).run)]
+    run, means = lambda: _by_scipy(load), []
+    if contender != 1:
+        run = timing.compiled(jax.grad(total), jnp.asarray(load)).run
+    return [timing.elapsed(lambda: means.append(float(run().mean()))), *means]
 
 
 def population(*sizes):
@@ -100,8 +124,11 @@ def report():
     ours, by_hand, memory = apart("bratu")
     versus = f"{by_hand / ours:.1f}x as fast as Newton over `spsolve`"
     row("Bratu on 256 x 256, `Sparse()`", ours, versus, memory)
-    seconds, memory = apart("matrix_free")
-    row("A matrix-free root of size 1,000,000 and its gradient", seconds, "", memory)
+    runs = [apart("matrix_free", 1_000_000, contender) for contender in range(3)]
+    (ours, by_scipy, peer), means, (memory, *_) = zip(*runs, strict=True)
+    np.testing.assert_allclose(means, means[0], 1e-6)
+    versus = f"{by_scipy / ours:.1f}x as fast as SciPy, {peer / ours:.1f}x Optimistix"
+    row("A matrix-free root of size 1,000,000 and its gradient", ours, versus, memory)
     tenth, whole, memory = apart("population", 100_000, 1_000_000)
     versus = f"{whole / tenth:.1f}x the time of 100,000"
     row("1,000,000 curve fits by `batch_map`", whole, versus, memory)
