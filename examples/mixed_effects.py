@@ -1,93 +1,37 @@
-"""A nonlinear mixed-effects model of an oral dose, fitted by Laplace's approximation.
-
-Each subject's parameters are `mean + spread * effect`, with standard normal effects
-that the likelihood integrates out. Laplace's approximation needs each subject's most
-probable effects: a solve under `vmap`, inside the solve for the population. The
-population's standard errors come from the Hessian through all of it.
-"""
-
-from typing import NamedTuple
+"""Nonlinear mixed effects of an oral dose: typical values, spreads and noise."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 import optsolve
 
+jax.config.update("jax_enable_x64", True)
 
-class Population(NamedTuple):
-    mean: (
-        jax.Array
-    )  # of the log elimination rate, log absorption rate and log clearance
-    spread: jax.Array  # their standard deviations between subjects
-    noise: jax.Array  # the standard deviation of a measurement
+TYPICAL = {"log_ke": -2.5, "log_ka": 0.5, "log_cl": -3.2}
+SPREAD = {"log_ke": 0.2, "log_ka": 0.6, "log_cl": 0.25}
+NOISE = 0.5
 
 
-def concentration(times: jax.Array, dose: jax.Array, logs: jax.Array) -> jax.Array:
-    ke, ka, clearance = jnp.exp(logs)
-    decay = jnp.exp(-ke * times) - jnp.exp(-ka * times)
-    return dose * ke * ka / (clearance * (ka - ke)) * decay
+def concentration(x: dict, p: dict) -> jax.Array:
+    ke, ka, cl = jnp.exp(p["log_ke"]), jnp.exp(p["log_ka"]), jnp.exp(p["log_cl"])
+    decay = jnp.exp(-ke * x["time"]) - jnp.exp(-ka * x["time"])
+    return x["dose"] * ke * ka / (cl * (ka - ke)) * decay
 
 
-def subject_cost(
-    population: Population, times: jax.Array, dose: jax.Array, observed: jax.Array
-) -> jax.Array:
-    """Minus the log marginal likelihood of one subject."""
-
-    def residuals(effects: jax.Array, _: None) -> jax.Array:
-        logs = population.mean + population.spread * effects
-        misfit = (concentration(times, dose, logs) - observed) / population.noise
-        return jnp.concatenate([misfit, effects])
-
-    solver = optsolve.LevenbergMarquardt()
-    mode = optsolve.least_squares(residuals, solver, jnp.zeros(3), throw=False)
-    # The Gauss-Newton curvature, which is always positive definite.
-    jacobian = jax.jacfwd(residuals)(mode.value, None)
-    _, log_det = jnp.linalg.slogdet(jacobian.T @ jacobian)
-    log_norm = len(times) * jnp.log(2 * jnp.pi * population.noise**2)
-    cost = (mode.fun @ mode.fun + log_det + log_norm) / 2
-    # The outer solver backs away from a population at which a subject cannot be fitted.
-    return jnp.where(mode.success, cost, jnp.inf)
-
-
-@jax.jit
-def fit_population(
-    times: jax.Array, doses: jax.Array, observed: jax.Array, start: Population
-) -> tuple[Population, Population, jax.Array]:
-    """Estimates, standard errors and the log likelihood, from a row per subject."""
-    flat_start, unravel = ravel_pytree(start)
-
-    def cost(flat: jax.Array, _: None) -> jax.Array:
-        costs = jax.vmap(subject_cost, (None, 0, 0, 0))
-        return costs(unravel(flat), times, doses, observed).sum()
-
-    best = optsolve.minimise(cost, optsolve.BFGS(1e-6, 1e-6), flat_start)
-    covariance = jnp.linalg.inv(jax.hessian(cost)(best.value, None))
-    # The cost is even in each standard deviation, so zero is an ordinary minimum.
-    mean, spread, noise = unravel(best.value)
-    estimate = Population(mean, abs(spread), abs(noise))
-    return estimate, unravel(jnp.sqrt(jnp.diag(covariance))), -best.fun
+def simulate(subjects: int) -> tuple[dict, np.ndarray]:
+    rng = np.random.default_rng(0)
+    times = np.geomspace(0.25, 24, 11) * rng.uniform(0.9, 1.1, (subjects, 11))
+    x = {"time": times, "dose": rng.uniform(3, 6, subjects)}
+    own = {name: rng.normal(TYPICAL[name], SPREAD[name], subjects) for name in TYPICAL}
+    return x, rng.normal(jax.vmap(concentration)(x, own), NOISE)
 
 
 def main() -> None:
-    jax.config.update("jax_enable_x64", True)
-    rng, subjects = np.random.default_rng(0), 96
-    truth = Population(jnp.array([-2.5, 0.5, -3.2]), jnp.array([0.2, 0.6, 0.25]), 0.5)
-    times = np.geomspace(0.25, 24, 11) * rng.uniform(0.9, 1.1, (subjects, 11))
-    doses = rng.uniform(3, 6, subjects)
-    logs = rng.normal(truth.mean, truth.spread, (subjects, 3))
-    observed = rng.normal(jax.vmap(concentration)(times, doses, logs), truth.noise)
-
-    start = Population(jnp.array([-2.0, 0.0, -3.0]), jnp.ones(3) / 3, jnp.ones(()))
-    estimate, stderr, log_likelihood = fit_population(times, doses, observed, start)
-
-    names = [f"{kind} log {p}" for kind in ("mean", "sd") for p in ("ke", "ka", "CL")]
-    columns = [ravel_pytree(x)[0] for x in (truth, estimate, stderr)]
-    print(f"{subjects} subjects, log likelihood {log_likelihood:.1f}")
-    print(f"{'':12}{'truth':>8}{'estimate':>10}{'stderr':>8}")
-    for name, true, found, error in zip([*names, "noise"], *columns, strict=True):
-        print(f"{name:12}{true:8.3f}{found:10.3f}{error:8.3f}")
+    x, y = simulate(96)
+    p0 = {"log_ke": -2.0, "log_ka": 0.0, "log_cl": -3.0}
+    fit = optsolve.mixed_fit(concentration, x, y, p0, random=dict.fromkeys(p0, 0.3))
+    print(optsolve.summary(fit))
 
 
 if __name__ == "__main__":

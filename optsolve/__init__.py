@@ -56,6 +56,8 @@ from optsolve._statistics.curve_fit import curve_fit
 from optsolve._statistics.fit import Fit
 from optsolve._statistics.group import group
 from optsolve._statistics.likelihood_fit import likelihood_fit
+from optsolve._statistics.mixed.fit import MixedFit
+from optsolve._statistics.mixed.mixed_fit import mixed_fit
 from optsolve._statistics.summary import summary
 
 __version__ = "0.1.0"
@@ -95,6 +97,7 @@ __all__ = [
     "Kronecker",
     "LevenbergMarquardt",
     "LowRankUpdate",
+    "MixedFit",
     "Multistart",
     "NelderMead",
     "Newton",
@@ -119,6 +122,7 @@ __all__ = [
     "linear_solve",
     "max_norm",
     "minimise",
+    "mixed_fit",
     "polak_ribiere",
     "quadratic_program",
     "rms_norm",

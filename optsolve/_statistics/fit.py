@@ -146,6 +146,15 @@ class Fit(Solution):
     def _variances(self, jacobian: Float[Array, "m n"]) -> Float[Array, " m"]:
         return variances(jacobian, self.covariance)
 
+    @property
+    def _individuals(self) -> int | None:
+        """How many, if this is one fit of a whole population."""
+        return None
+
+    def _individual(self, params: PyTree, index: Any) -> PyTree:
+        """One individual's parameters, from a pytree like `value`."""
+        return params
+
     def _covered(self) -> PyTree:
         """The leaves of `stderr` that `covariance` runs over."""
         return self._stderr

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import jax
 import numpy as np
 
 from optsolve._solution import (
@@ -17,6 +18,7 @@ from optsolve._solution import (
 )
 from optsolve._statistics.fit import Fit
 from optsolve._statistics.march import Ending
+from optsolve._statistics.mixed.fit import MixedFit
 from optsolve._statistics.profile import Profile
 
 _MOST_ROWS = 40
@@ -50,7 +52,13 @@ def _of_one(solution: Solution) -> list[str]:
         rows = ([name, f"{x:.6g}"] for name, x in named_entries(solution.value, 0, "y"))
         return [*lines, "", *_parameter_table(["unknown", "value"], rows)]
     if not solution.success:
+        if isinstance(solution, MixedFit) and solution._variation.failed.any():
+            lines.append(
+                f"Individuals that failed: {_indices(solution._variation.failed)}"
+            )
         return [*lines, "", *_estimate_table(solution)]
+    if solution._individuals is not None:
+        lines[0] += f", for {_plural(solution._individuals, 'individual')}"
     if (count := solution.dof + solution.rank) > 0:
         lines.append(
             f"{_plural(count, 'observation')}, rank {solution.rank}, "
@@ -61,7 +69,26 @@ def _of_one(solution: Solution) -> list[str]:
     if known := [f"{name} {x:.3f}" for name, x in criteria.items() if np.isfinite(x)]:
         lines.append(", ".join(known))
     notes = [*_correlations(solution), *_profile_notes(solution._profile)]
-    return [*lines, "", *_estimate_table(solution), "", *notes]
+    mixed = _variation_table(solution) if isinstance(solution, MixedFit) else []
+    return [*lines, "", *_estimate_table(solution), *mixed, "", *notes]
+
+
+def _variation_table(fit: MixedFit) -> list[str]:
+    def row(name: str, value: Any, error: Any, remark: str = "") -> list[str]:
+        relative = f"{error / abs(value):.0%}" if error < 10 * abs(value) else "-"
+        return [name, f"{value:.4g}", f"{error:.3g}", relative, remark]
+
+    names, variation = fit._effect_names(), jax.device_get(fit._variation)
+    each = zip(names, *variation.spread, variation.shrinkage, strict=True)
+    rows = [row(f"spread of {name}", *x, f"{100 * s:.1f}%") for name, *x, s in each]
+    correlation, errors = variation.correlation
+    for i, j in np.argwhere(np.triu(errors != 0, 1)):
+        name = f"correlation of {names[i]}, {names[j]}"
+        rows.append(row(name, correlation[i, j], errors[i, j]))
+    for name, level in jax.device_get(fit.noise).items():
+        rows.append(row(f"{name} noise", level, variation.noise_stderr[name]))
+    header = ["variation", "value", "stderr", "RSE", "shrinkage"]
+    return ["", *_table([header, *rows], "<>>>>")]
 
 
 def _estimate_table(fit: Fit) -> list[str]:
@@ -178,7 +205,8 @@ def summary(solution_or_fit: Solution) -> str:
     """Describe a result as text.
 
     For one solve: its outcome and a table of its unknowns. A `Fit` adds standard
-    errors, intervals, correlations above 0.9, and why any profile limit is missing. For
+    errors, intervals, correlations above 0.9, and why any profile limit is missing. A
+    `MixedFit` adds spreads and noise, with relative standard errors and shrinkage. For
     a batch from `jax.vmap`: how many ended in each way, which failed, the spread of
     steps, and for fits the spread of each parameter among the successes.
     """

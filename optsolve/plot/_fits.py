@@ -12,6 +12,7 @@ from optsolve._solution import RESULT_NAMES, check_concrete, to_code
 from optsolve._statistics.data import Model, data_arrays
 from optsolve._statistics.fit import Fit
 from optsolve._statistics.intervals import checked_level
+from optsolve._statistics.mixed.fit import MixedFit
 from optsolve.plot._figure import FAILED, MOST_PANELS, SOLVED, panels_for
 
 if TYPE_CHECKING:
@@ -64,10 +65,28 @@ def _draw_band(
         ax.fill_between(grid[order], low, high, color=SOLVED, alpha=0.25, linewidth=0)
 
 
-def _draw_fit(ax: "Axes", model: Model, data: tuple, fit: Fit, level: float) -> None:
-    if (curve := _draw_data(ax, *data)) is not None and fit.success:
-        x, grid, order = curve
-        _draw_band(ax, eqx.Partial(model, x), grid, order, fit, level)
+def _own_curve(model: Model, x: PyTree, fit: Fit, index: Any, params: PyTree) -> Any:
+    return model(x, fit._individual(params, index))
+
+
+def _draw_fit(
+    ax: "Axes", model: Model, data: tuple, fit: Fit, index: int, level: float
+) -> None:
+    if (curve := _draw_data(ax, *data)) is None or not fit.success:
+        return
+    x, grid, order = curve
+    own = eqx.Partial(_own_curve, model, x, fit, np.asarray(index))
+    if not isinstance(fit, MixedFit):
+        return _draw_band(ax, own, grid, order, fit, level)
+    curves = {"individual": (own, "-"), "population": (eqx.Partial(model, x), "--")}
+    for label, (function, style) in curves.items():
+        found = np.broadcast_to(_call(function, fit.value), grid.shape)
+        ax.plot(grid[order], found[order], style, color=SOLVED, label=label)
+
+
+@eqx.filter_jit
+def _call(function: Any, params: PyTree) -> Any:
+    return function(params)
 
 
 def _remark(fit: Fit) -> str:
@@ -103,7 +122,8 @@ def fits(
     """Draw data, the fitted curve and its confidence band, and return the figure.
 
     The band is pointwise, and is for the curve, not for new observations. A failed fit
-    shows its data and the name of the failure.
+    shows its data and the name of the failure. A `MixedFit` has no band: it shows the
+    individual's prediction, and dashed the population's.
 
     Args:
         model: As given to `curve_fit`.
@@ -111,7 +131,7 @@ def fits(
             the horizontal axis. In a batch, a leaf is shared or has a row for each
             individual.
         y: Real observations: a vector, or for a batch a row for each individual.
-        fit: From `curve_fit`, or from one `jax.vmap` of it.
+        fit: From `curve_fit`, one `jax.vmap` of it, `global_fit` or `mixed_fit`.
         mask: True where `y` is observed. NaN is never drawn.
         level: The band's confidence level.
         individuals: Which of a batch to draw, a panel each; the first 12 if `None`.
@@ -119,23 +139,30 @@ def fits(
     """
     check_concrete(fit, "plot.fits")
     if not isinstance(fit, Fit):
-        raise TypeError("`fit` must come from `curve_fit`, but is a plain `Solution`.")
+        raise TypeError("`fit` must be a `Fit`, but is a plain `Solution`.")
     level = checked_level(level)
     x, data, batch = (
         data_arrays(x, "x"),
         np.asarray(data_arrays(y, "y")),
         np.shape(fit.success),
     )
-    real = data.dtype.kind in "fiu"
-    if not real or data.ndim not in (1, 2) or data.shape[:-1] != batch:
+    together = fit._individuals is not None
+    if together and batch:
+        raise ValueError("`fit` is a batch of populations. Pick one, as in `fit[0]`.")
+    rows = (fit._individuals,) if together else batch
+    if (
+        data.dtype.kind not in "fiu"
+        or data.ndim not in (1, 2)
+        or data.shape[:-1] != rows
+    ):
         raise ValueError(
-            "`y` must be a real vector, or for one `jax.vmap` of fits a row for each, "
-            f"but it is {eqx.tree_pformat(y)} and the fits have shape {batch}."
+            "`y` must be a real vector, or for many individuals a row for each, but it "
+            f"is {eqx.tree_pformat(y)} and the individuals have shape {rows}."
         )
     observed = np.broadcast_to(np.asarray(True if mask is None else mask), data.shape)
-    if not batch:
+    if not rows:
         figure, [ax] = panels_for(axes, 1)
-        _draw_fit(ax, model, (x, data, observed), fit, level)
+        _draw_fit(ax, model, (x, data, observed), fit, 0, level)
         ax.set_title(_remark(fit), color=FAILED, fontsize="medium")
         return figure
 
@@ -146,10 +173,11 @@ def fits(
         )
     figure, panels = panels_for(axes, len(chosen))
     for ax, i in zip(panels, chosen, strict=True):
-        one = fit[i]
-        own_x = _x_of_individual(x, i, *data.shape)
-        _draw_fit(ax, model, (own_x, data[i], observed[i]), one, level)
+        one, own_x = fit if together else fit[i], _x_of_individual(x, i, *data.shape)
+        _draw_fit(ax, model, (own_x, data[i], observed[i]), one, i, level)
         remark = _remark(one)
         title, colour = (f"{i}: {remark}", FAILED) if remark else (str(i), "black")
         ax.set_title(title, color=colour, fontsize="medium")
+    if panels[0].get_legend_handles_labels()[1]:
+        panels[0].legend(fontsize="small")
     return figure

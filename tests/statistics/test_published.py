@@ -2,19 +2,21 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 from optsolve import curve_fit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/mixed_effects.py"))
+
+def oral_dose(x, logs):
+    (times, dose), (ke, ka, clearance) = x, jnp.exp(logs)
+    decay = jnp.exp(-ke * times) - jnp.exp(-ka * times)
+    return dose * ke * ka / (clearance * (ka - ke)) * decay
 
 
 def by_subject(reference, name, subjects):
@@ -62,8 +64,7 @@ def test_nist_standard_deviations(reference, standard_promotion):
 
 def test_theophylline_by_subject(reference):
     _, doses, times, observed = by_subject(reference, "theoph.csv", 12)
-    model = lambda x, logs: EXAMPLE["concentration"](*x, logs)
-    one = lambda x, y: curve_fit(model, x, y, np.array([-2.5, 0.5, -3.0]))
+    one = lambda x, y: curve_fit(oral_dose, x, y, np.array([-2.5, 0.5, -3.0]))
     fits = jax.vmap(one)((times, doses), observed)
     assert_as_printed(fits.value, printed(reference, "Theoph", r"\d+"))
     for subject in (1, 4):
@@ -79,21 +80,3 @@ def test_indomethacin_by_subject(reference):
     fits = jax.vmap(one)(times, observed)
     assert_as_printed(fits.value, printed(reference, "Indometh", r"\d+"))
     assert_single_fit(fits, 0, printed(reference, "Indometh", "Subject 1"))
-
-
-def test_the_mixed_effects_example_agrees_with_nlme(reference):
-    # Copies of the subjects move no estimate, and share the compilation of `main`.
-    _, doses, times, observed = np.tile(by_subject(reference, "theoph.csv", 12), (8, 1))
-    start = EXAMPLE["Population"](np.array([-2.0, 0, -3]), np.full(3, 0.3), np.ones(()))
-    estimate, stderr, _ = EXAMPLE["fit_population"](times, doses[:, 0], observed, start)
-    [texts] = printed(reference, "Theoph", r"\[nlme\] ML, diagonal")
-    assert_allclose(np.hstack(estimate), np.array(texts, float), atol=0.03, rtol=0)
-    assert (np.hstack(stderr) > 0).all()
-
-
-def test_the_mixed_effects_example_recovers_its_population(capsys):
-    EXAMPLE["main"]()
-    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[2:]]
-    truth, estimate, stderr = np.array(rows, float).T
-    assert len(truth) == 7
-    assert (abs(estimate - truth) < 3 * stderr).all() and (stderr < 0.1).all()

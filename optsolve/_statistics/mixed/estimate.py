@@ -1,0 +1,174 @@
+"""The population's maximum likelihood, and its derivatives in the data."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from optsolve._api.batch_map import batch_map
+from optsolve._batching.containment import poison
+from optsolve._batching.scheduled import scheduled
+from optsolve._derivatives.attach import Perturbation, attach_derivative
+from optsolve._iteration.reporting import ProgressBar
+from optsolve._jax.closure import split_arrays
+from optsolve._linear.vectors import Flag, Vector, matvec
+from optsolve._solution import RESULTS, RUNNING, SUCCESS, to_code
+from optsolve._statistics.covariance import Covariance, from_hessian
+from optsolve._statistics.mixed.marginal import (
+    Approximation,
+    Marginal,
+    Mode,
+    expand,
+    find_mode,
+    joint_gradient,
+    mode_response,
+)
+from optsolve._statistics.mixed.outer import Box, Evaluation, held_by, maximise
+from optsolve._statistics.mixed.subject import Row, Study
+
+_SINGULAR = (
+    "The derivative of this fit is undefined: the data do not determine every "
+    "parameter. Freeze those with an infinite `stderr`, using `bounds`."
+)
+
+
+class Likelihood(eqx.Module):
+    study: Study
+    rows: Row  # with a leading axis
+    box: Box
+    how: Approximation = eqx.field(static=True)
+
+
+class Estimate(NamedTuple):
+    at: Evaluation
+    code: Int[Array, ""]
+    failed: Bool[Array, " individuals"]
+    evaluations: Int[Array, ""]
+
+
+def _one(
+    study: Study,
+    how: Approximation,
+    theta: Vector,
+    step: Vector,
+    recheck: Flag,
+    own: Any,
+) -> tuple[Marginal, Flag]:
+    row, last = own
+
+    def compute() -> tuple[Marginal, Flag]:
+        start = last.u + matvec(last.slope, step)
+        u, moved = find_mode(study, row, theta, start, last.root, recheck)
+        return expand(study, row, how, u, theta), moved
+
+    return scheduled(compute)
+
+
+def _summed(theta: Vector, each: Marginal, moved: Flag) -> Evaluation:
+    totals = (x.sum(0) for x in each[:3])
+    return Evaluation(theta, *totals, each.score, each.mode, each.found, moved)
+
+
+def _evaluate(
+    likelihood: Likelihood, theta: Vector, last: Evaluation, recheck: Flag
+) -> Evaluation:
+    shared = likelihood.study, likelihood.how, theta, theta - last.theta, recheck
+    each, moved = batch_map(eqx.Partial(_one, *shared), (likelihood.rows, last.modes))
+    return _summed(theta, each, moved.any())
+
+
+def unstarted(theta: Vector, individuals: int, effects: int) -> Evaluation:
+    zeros, n = partial(jnp.zeros, dtype=theta.dtype), len(theta)
+    root = zeros((individuals, 1, 1)) + jnp.eye(effects, dtype=theta.dtype)[None]
+    modes = Mode(zeros((individuals, effects)), root, zeros((individuals, effects, n)))
+    sums = zeros(()), zeros(n), zeros((n, n)), zeros((individuals, n))
+    return Evaluation(
+        theta, *sums, modes, jnp.zeros(individuals, bool), jnp.asarray(False)
+    )
+
+
+def covariance_at(box: Box, at: Evaluation, conditional: bool = False) -> Covariance:
+    """`conditional` holds the parameters on a bound, and not only the frozen."""
+    held = held_by(box, at)
+    free = jnp.diag((~held if conditional else box[0] != box[1]).astype(at.theta.dtype))
+    return from_hessian(at.hessian, at.gradient, at.theta, free, held)[0]
+
+
+def _floats(at: Evaluation) -> list[Array]:
+    return [*at[:5], *at.modes]
+
+
+def _with_floats(at: Evaluation, floats: list[Array]) -> Evaluation:
+    return Evaluation(*floats[:5], Mode(*floats[5:]), *at[6:])
+
+
+def _tangents(
+    rebuild: Callable[[list[Any]], Likelihood],
+    throw: bool,
+    change: Perturbation,
+    outputs: list[Array],
+    _: Any,
+) -> list[Array]:
+    """The implicit function theorem, for the modes and then for `theta`."""
+    unused = jnp.asarray(False)
+    at = Evaluation(*outputs[:5], Mode(*outputs[5:]), unused, unused)
+    here = rebuild(change.primals)
+    respond = lambda row, u: mode_response(here.study, row, u, at.theta)[1]
+    inverses = jax.vmap(respond)(here.rows, at.modes.u)
+
+    def evaluated(*inputs: Array) -> Evaluation:
+        likelihood, theta = rebuild(list(inputs[:-1])), inputs[-1]
+
+        def one(row: Row, u: Vector, inverse: Array) -> Marginal:
+            u = u - matvec(inverse, joint_gradient(likelihood.study, row, u, theta))
+            return expand(likelihood.study, row, likelihood.how, u, theta)
+
+        each = jax.vmap(one)(likelihood.rows, at.modes.u, inverses)
+        return _summed(theta, each, unused)
+
+    def bound(*inputs: Array) -> Vector:
+        lower, upper = rebuild(list(inputs)).box
+        return jnp.where(at.theta <= here.box[0], lower, upper)
+
+    d_held = jnp.where(held_by(here.box, at), change.push(bound), 0)
+    d_gradient = change.plus(at.theta, d_held).push(lambda *xs: evaluated(*xs).gradient)
+    inverse = covariance_at(here.box, at, conditional=True)
+    d_theta = d_held - inverse.units * matvec(
+        inverse.matrix, inverse.units * d_gradient
+    )
+    singular = ~inverse.identified[: here.study.population.random.size].all()
+    d_theta = poison(d_theta, singular, change.tangents, _SINGULAR if throw else None)
+    return change.plus(at.theta, d_theta).push(lambda *xs: _floats(evaluated(*xs)))
+
+
+def estimate(
+    likelihood: Likelihood,
+    start: Evaluation,
+    max_steps: int | None,
+    throw: bool = False,
+    progress: bool = False,
+) -> Estimate:
+    inputs, rebuild = split_arrays(likelihood)
+    fixed, start = rebuild(lax.stop_gradient(inputs)), lax.stop_gradient(start)
+    lower, upper = fixed.box
+    empty = ~jnp.any(jax.vmap(lambda row: row.observed)(fixed.rows))
+    refused = jnp.where(empty, to_code(RESULTS.no_data), RUNNING)
+    refused = jnp.where((lower <= upper).all(), refused, to_code(RESULTS.bad_bounds))
+    start = start._replace(theta=jnp.clip(start.theta, lower, upper))
+    bar = ProgressBar("step") if progress else None
+    observe = None if bar is None else bar.count_step
+    end = maximise(
+        partial(_evaluate, fixed), start, fixed.box, max_steps, refused, observe
+    )
+    if bar is not None:
+        bar.close_after(end.code)
+    solved = end.code == SUCCESS
+    rule = partial(_tangents, rebuild, throw)
+    floats = attach_derivative(rule, inputs, _floats(end.best), solved, solved, throw)
+    failed = end.failed & ~solved
+    return Estimate(_with_floats(end.best, floats), end.code, failed, end.evaluations)

@@ -1,0 +1,89 @@
+"""`plot.diagnostics`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, PyTree
+
+from optsolve._solution import check_concrete
+from optsolve._statistics.data import Data, Model, checked_data
+from optsolve._statistics.individuals import for_each, with_float_data
+from optsolve._statistics.mixed.fit import MixedFit
+from optsolve._statistics.mixed.subject import noise_sd
+from optsolve._statistics.residuals import predict
+from optsolve.plot._figure import SOLVED, panels_for
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@eqx.filter_jit
+def _predictions(data: Data, fit: MixedFit) -> Any:
+    def both(data: Data, index: Any) -> Any:
+        return predict(data, fit.value) + predict(
+            data, fit._individual(fit.value, index)
+        )
+
+    return for_each(
+        both, with_float_data(data, fit.value), jnp.arange(fit._individuals)
+    )
+
+
+def diagnostics(
+    model: Model,
+    x: PyTree,
+    y: ArrayLike,
+    fit: MixedFit,
+    *,
+    mask: ArrayLike | None = None,
+    axes: "Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Draw a mixed fit's goodness of fit, and return the figure.
+
+    Two panels show observations against the population's predictions and against the
+    individuals'. Two show the individual weighted residuals, against the prediction and
+    against normal quantiles. With your own `noise` the residuals are not weighted.
+
+    Args:
+        model: As given to `mixed_fit`.
+        x: As given to `mixed_fit`.
+        y: One array of observations, with a row for each individual.
+        fit: From `mixed_fit`.
+        mask: True where `y` is observed. NaN is never drawn.
+        axes: Four Matplotlib axes to draw on, instead of a new figure.
+    """
+    from scipy.stats import probplot  # slow to import
+
+    check_concrete(fit, "plot.diagnostics")
+    if not isinstance(fit, MixedFit) or np.ndim(fit.success):
+        raise TypeError("`fit` must be one result of `mixed_fit`.")
+    data = checked_data(model, x, y, None, mask)
+    if np.shape(data.y)[:1] != (fit._individuals,) or not eqx.is_array(data.y):
+        raise ValueError(
+            f"`y` must be one array with a row for each of {fit._individuals} "
+            f"individuals, but is {eqx.tree_pformat(y)}."
+        )
+    shown = np.isfinite(data.y) & np.asarray(data.mask[0] if data.mask else True)
+    arrays = data.y, *_predictions(data, fit)
+    observed, typical, own = (np.asarray(a)[shown] for a in arrays)
+    weighted = (observed - own) / np.asarray(
+        noise_sd(fit.noise, own) if fit.noise else 1
+    )
+    residual = "weighted residual" if fit.noise else "residual"
+    views = [
+        ("population prediction", typical, "observed", observed, 1),
+        ("individual prediction", own, "observed", observed, 1),
+        ("individual prediction", own, residual, weighted, 0),
+    ]
+    quantiles, ordered = probplot(weighted, fit=False)
+    views.append(("normal quantile", quantiles, residual, ordered, weighted.std()))
+    figure, panels = panels_for(axes, len(views))
+    for ax, (xlabel, across, ylabel, up, slope) in zip(panels, views, strict=True):
+        ax.plot(across, up, ".", color=SOLVED, alpha=0.5, markersize=4)
+        ax.axline((0, 0), slope=slope, color="black", linewidth=0.5)
+        ax.set(xlabel=xlabel, ylabel=ylabel)
+    return figure
