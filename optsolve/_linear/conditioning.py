@@ -16,7 +16,10 @@ _UNLUCKY_PROBE = 1e4  # how far short of the true growth a probe might fall
 
 
 def is_singular(
-    amplified: Inexact[Array, " n"], solve_transposed: Map, multiply_abs: Map
+    amplified: Inexact[Array, " n"],
+    solve_transposed: Map,
+    multiply_abs: Map,
+    multiply: Map | None = None,
 ) -> Bool[Array, ""]:
     """Whether rounding each entry of `A` could make it singular.
 
@@ -24,9 +27,17 @@ def is_singular(
     `w = A^-T sign(x)` lie along its null vectors, and `|w| |A| |x| / (w A x)` is the
     reciprocal of the relative change in the entries that closes the gap. That ratio is
     the same however rows and columns are scaled, and `w A x` is just `sum |x|`.
+
+    Elimination also puts rounding errors where `A` has zeros, and so may factorise a
+    regular neighbour of a singular matrix. Then `w A x` is not `sum |x|`, which
+    `multiply` is given to check.
     """
-    sensitivity = lambda left, right: dot(jnp.abs(left), multiply_abs(jnp.abs(right)))
-    return _within_rounding(amplified, solve_transposed, sensitivity)
+    left, right = _null_vectors(amplified, solve_transposed)
+    size = jnp.abs(right).sum()
+    singular = _within_rounding(dot(jnp.abs(left), multiply_abs(jnp.abs(right))), size)
+    if multiply is None:
+        return singular
+    return singular | (jnp.abs(dot(left, multiply(right))) < size / 2)
 
 
 def is_clearly_regular(amplified: Inexact[Array, " n"]) -> Bool[Array, ""]:
@@ -42,23 +53,17 @@ def is_singular_in_parts(
     amplified: Inexact[Array, " n"], solve_transposed: Map, operator: Any
 ) -> Bool[Array, ""]:
     """`is_singular`, for the numbers that an operator stores in place of entries."""
+    left, right = _null_vectors(amplified, solve_transposed)
     parts, rest = eqx.partition(operator, eqx.is_inexact_array)
-
-    def sensitivity(left: Array, right: Array) -> Array:
-        pull = jax.vjp(lambda parts: eqx.combine(parts, rest).mv(right), parts)[1]
-        each = jax.tree.map(lambda a, b: jnp.abs(a * b).sum(), parts, pull(left)[0])
-        return jax.tree.reduce(jnp.add, each)
-
-    return _within_rounding(amplified, solve_transposed, sensitivity)
+    pull = jax.vjp(lambda parts: eqx.combine(parts, rest).mv(right), parts)[1]
+    each = jax.tree.map(lambda a, b: jnp.abs(a * b).sum(), parts, pull(left)[0])
+    return _within_rounding(jax.tree.reduce(jnp.add, each), jnp.abs(right).sum())
 
 
-def _within_rounding(
-    amplified: Array,
-    solve_transposed: Map,
-    sensitivity: Callable[[Array, Array], Array],
-) -> Bool[Array, ""]:
-    size = jnp.abs(amplified).sum()
-    unit = normaliser(size)
-    left = solve_transposed(jnp.sign(amplified).conj())
-    change = sensitivity(left, amplified * unit.astype(amplified.dtype))
-    return ~(8 * epsilon(size.dtype) * change < size * unit)
+def _null_vectors(amplified: Array, solve_transposed: Map) -> tuple[Array, Array]:
+    unit = normaliser(jnp.abs(amplified).sum()).astype(amplified.dtype)
+    return solve_transposed(jnp.sign(amplified).conj()), amplified * unit
+
+
+def _within_rounding(sensitivity: Array, size: Array) -> Bool[Array, ""]:
+    return ~(8 * epsilon(size.dtype) * sensitivity < size)

@@ -147,6 +147,7 @@ class LUFactors(Factors):
             substitute(self.scaled.packed.T, generic, lower=False),
             lambda x: self.scaled.solve(x, transposed=True),
             lambda x: matvec(sizes, x),
+            lambda x: times(matvec(matrix, times(x, self.columns)), self.rows),
         )
         return nearly | ((sizes.sum(0) == 0) | (sizes.sum(1) == 0)).any()
 

@@ -122,5 +122,6 @@ class SparseLU(AbstractDirectSolver):
             factors.solve(probe(max(m, n), matrix.values.dtype), wide),
             partial(factors.solve, transposed=not wide),
             sizes.T if wide else sizes,
+            matrix.T if wide else matrix,
         )
         return factors, verdict(all_finite(matrix.values), singular)

@@ -63,3 +63,21 @@ def test_solvers_for_simple_structure_detect_failure():
 
     found = jax.jit(jax.vmap(results))(np.array([1, 0, np.inf]))
     assert found.tolist() == [[True] * 3, [False] * 3, [False] * 3]
+
+
+def test_rounding_errors_in_place_of_zeros_do_not_hide_a_singular_matrix():
+    matrices = np.random.default_rng(0).integers(1, 21, (500, 3, 3)).astype(float)
+    matrices[:, 1:, 1:] = 0
+
+    def successes(matrix):
+        diagonals = jnp.stack(
+            [
+                jnp.pad(jnp.diag(matrix, k), (max(k, 0), max(-k, 0)))
+                for k in range(2, -3, -1)
+            ]
+        )
+        whole = ox.Bordered(matrix[:2, :2], matrix[:2, 2], matrix[2, :2], matrix[2, 2])
+        operators = matrix, ox.Banded(diagonals, 2, 2), whole
+        return [ox.linear_solve(x, [1, 2, 3], throw=False).success for x in operators]
+
+    assert not np.any(jax.jit(jax.vmap(successes))(matrices))

@@ -146,6 +146,7 @@ class Banded(Structured):
             amplified,
             lambda x: band_lu.solve_transposed(lu, x),
             lambda x: scales * self.magnitudes(x),
+            lambda x: times(self.mv(x), scales),
         )
         singular = missing | when(~is_clearly_regular(amplified), examine, missing)
         factors = Refined(_BandFactors(lu, scales), self, jnp.asarray(True))

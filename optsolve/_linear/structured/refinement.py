@@ -5,6 +5,7 @@ the residual to the terms that were summed in it (Higham, 2002, chapters 7 and 1
 """
 
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -29,14 +30,15 @@ from optsolve._linear.vectors import (
 )
 from optsolve._solution import RESULTS, to_code
 
-# As powers of epsilon: the backward error at which to stop, and the most to accept.
-_GOAL, _TOLERATED = 0.8, 0.6
+# Backward errors, as powers of epsilon: where refinement stops, the most that it may
+# leave, and the most that unrefined factors may have if their determinant is to count.
+_GOAL, _TOLERATED, _STABLE = 0.8, 0.75, 0.6
 _MOST_STEPS = 12
 
 
-def _tolerance(x: Array) -> float:
+def _tolerance(x: Array, power: float = _TOLERATED) -> float:
     """A row that sums all of `x` cannot be evaluated better than the second term."""
-    return epsilon(x.dtype) ** _TOLERATED + len(x) ** 0.5 * epsilon(x.dtype)
+    return epsilon(x.dtype) ** power + len(x) ** 0.5 * epsilon(x.dtype)
 
 
 class _Refinement(NamedTuple):
@@ -73,8 +75,7 @@ def _lenient_error(operator: Any, b: Array, x: Array, residual: Array) -> Scalar
     )
 
 
-def _refine(operator: Structured, solve: Any, b: Array) -> tuple[Array, Flag]:
-    """The solution, and whether its backward error is tolerable."""
+def _refine(operator: Structured, solve: Any, b: Array) -> _Refinement:
     eps = epsilon(b.dtype)
 
     def step(old: _Refinement) -> _Refinement:
@@ -88,16 +89,12 @@ def _refine(operator: Structured, solve: Any, b: Array) -> tuple[Array, Flag]:
         return _Refinement(x, residual, error, size, shrinking, old.steps + 1)
 
     unknown = jnp.full((), np.inf, b.real.dtype)
-    last = while_loop(
+    return while_loop(
         lambda it: (it.error > eps**_GOAL) & it.shrinking & (it.steps < _MOST_STEPS),
         step,
         _Refinement(jnp.zeros_like(b), b, unknown, unknown, jnp.asarray(True), count()),
         operator,
     )
-
-    lenient = lambda: _lenient_error(operator, b, last.x, last.residual)
-    error = when(last.error > _tolerance(b), lenient, last.error)
-    return last.x, error <= _tolerance(b)
 
 
 class Refined(StructuredFactors):
@@ -110,8 +107,10 @@ class Refined(StructuredFactors):
     def solve(self, vector: Array, transposed: bool = False) -> Array:
         operator: Any = self.operator.T if transposed else self.operator
         solve = partial(self.factors.solve, transposed=transposed)
-        x, right = _refine(operator, solve, vector)
-        return jnp.where(right, x, np.nan)
+        x, residual, error, *_ = _refine(operator, solve, vector)
+        lenient = lambda: _lenient_error(operator, vector, x, residual)
+        error = when(error > _tolerance(x), lenient, error)
+        return jnp.where(error <= _tolerance(x), x, np.nan)
 
     def log_det(self, operator: Any) -> LogDet:
         assert isinstance(self.factors, StructuredFactors)
@@ -135,12 +134,16 @@ def checked(operator: Structured, factors: Factors) -> Factorised:
     rows = operator.magnitudes(generic)
     b = times(generic, rows)
     x = factors.solve(b)
-    stable = _backward_error(operator, b, x, b - operator.mv(x)) <= _tolerance(b)
-    x, right = when(~stable, lambda: _refine(operator, factors.solve, b), (x, stable))
+    error = _backward_error(operator, b, x, b - operator.mv(x))
+    stable = error <= _tolerance(b, _STABLE)
+    refined = lambda: attrgetter("x", "error")(_refine(operator, factors.solve, b))
+    x, error = when(~stable, refined, (x, error))
     solve_transposed = partial(factors.solve, transposed=True)
     singular = is_singular_in_parts(x, solve_transposed, operator) | (rows == 0).any()
     parts = jax.tree.leaves(eqx.filter(operator, eqx.is_inexact_array))
     finite = jnp.array([all_finite(part) for part in parts]).all()
     broken = to_code(RESULTS.breakdown)
-    code = jnp.where(right | ~finite, verdict(finite, singular), broken)
+    code = jnp.where(
+        stable | (error <= _tolerance(b)) | ~finite, verdict(finite, singular), broken
+    )
     return Refined(factors, operator, stable), code

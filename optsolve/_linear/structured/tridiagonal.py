@@ -44,6 +44,7 @@ class Tridiagonal(AbstractDirectSolver):
             factors.solve(times(probe(len(scales), banded.dtype), 1 / scales)),
             lambda x: times(factors.solve(x, transposed=True), 1 / scales),
             lambda x: scales * banded.magnitudes(x),
+            lambda x: times(banded.mv(x), scales),
         )
         refined = Refined(factors, banded, jnp.asarray(True))
         return refined, verdict(finite, singular)
