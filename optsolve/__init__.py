@@ -8,6 +8,7 @@ from optsolve._api.norms import max_norm, rms_norm, two_norm
 from optsolve._api.quadratic_program import quadratic_program
 from optsolve._api.slogdet import slogdet
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._iteration.stepping import AbstractSolver
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
 from optsolve._linear.qr import QR
@@ -33,22 +34,20 @@ from optsolve._methods.conjugate_gradient import (
     hestenes_stiefel,
     polak_ribiere,
 )
-from optsolve._methods.custom import AbstractSolver
-from optsolve._methods.exact_hessian import TrustRegionNewton
 from optsolve._methods.external import External
 from optsolve._methods.first_order import GradientDescent, OptaxMinimiser
 from optsolve._methods.fixed_point import Anderson, FixedPointIteration
-from optsolve._methods.gauss_newton import (
-    Dogleg,
-    GaussNewton,
+from optsolve._methods.gauss_newton import Dogleg, GaussNewton
+from optsolve._methods.golden import GoldenSearch
+from optsolve._methods.levenberg_marquardt import (
     IndirectLevenbergMarquardt,
     LevenbergMarquardt,
 )
-from optsolve._methods.golden import GoldenSearch
 from optsolve._methods.multistart import Multistart
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Broyden, Chord, Newton
 from optsolve._methods.quasi_newton import BFGS, DFP, LBFGS
+from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.compression import Sparse
 from optsolve._problem.problem import Point
 from optsolve._solution import RESULTS, Solution

@@ -99,15 +99,15 @@ def minimize(
         throw=False,
     )
     out_of_steps = solution.result == RESULTS.nonlinear_max_steps_reached
-    descent = solution.state.attempts[0].state
+    descent = solution.state.attempts[0].state.own
     return OptimizeResults(
         x=solution.value,
         success=solution.success,
         status=jnp.select([solution.success, out_of_steps], [0, 1], 3),
         fun=solution.fun,
         jac=descent.point.derivative,
-        hess_inv=descent.course.memory,
+        hess_inv=descent.line.memory,
         nfev=solution.state.evaluations,
         njev=solution.state.jacobians,
-        nit=descent.searches,
+        nit=descent.progress.searches,
     )

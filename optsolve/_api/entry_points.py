@@ -16,7 +16,7 @@ from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._iteration.method import Solver
-from optsolve._problem.problem import Kind
+from optsolve._problem.optimality import Kind
 from optsolve._solution import Solution
 
 Fn = Callable[[Any, Any], Any]

@@ -30,7 +30,8 @@ from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
 from optsolve._problem.layout import Layout, is_complex, widest_real
 from optsolve._problem.losses import robust_residual
-from optsolve._problem.problem import Kind, Problem
+from optsolve._problem.optimality import OPTIMALITIES, Box, Kind
+from optsolve._problem.problem import Problem
 
 _UNTRACEABLE = {
     jax.errors.TracerArrayConversionError: (
@@ -304,11 +305,11 @@ def flatten(statement: Statement) -> Flattened:
     statement = _with_float_args(statement)
     layout, y0, traced = _trace_until_consistent(statement)
     bounds, jacobian = statement.bounds, statement.jacobian
-    lower = upper = given = preconditioner = compression = None
+    box = given = preconditioner = compression = None
     if bounds is not None:
         sides = bounds.lower, bounds.upper
         lower, upper = (layout.representable(flat_like(x, layout)) for x in sides)
-        lower, upper = vary((lower, upper), varying_axes(y0))
+        box = Box(*vary((lower, upper), varying_axes(y0)), bounds.may_freeze)
     if callable(jacobian):
         given = _trace_jacobian(statement, layout, traced.outputs, y0)
     if isinstance(jacobian, Sparse):
@@ -318,12 +319,9 @@ def flatten(statement: Statement) -> Flattened:
     epsilons = [epsilon(x.dtype) for x in traced.outputs.leaves]
     problem = Problem(
         function=traced.function,
-        lower=lower,
-        upper=upper,
+        optimality=OPTIMALITIES[statement.kind](box),
         given_jacobian=given,
         preconditioner=preconditioner,
-        may_freeze=bounds is not None and bounds.may_freeze,
-        kind=statement.kind,
         layout=layout,
         output_epsilon=max(epsilons, default=0.0),
         mode=cast(Any, jacobian) if jacobian in ("fwd", "bwd") else "auto",

@@ -88,8 +88,8 @@ def _spread(count: int, problem: Problem, y0: Vector) -> Float[Array, "count n"]
     corners = qmc.Sobol(problem.size, scramble=False).random_base2(power)
     # The middles of the sequence's cells: a model is often singular on a bound.
     shares = (corners[:count] + 0.5 / 2**power).astype(y0.dtype)
-    assert problem.lower is not None and problem.upper is not None
-    low, high = problem.lower[None], problem.upper[None]
+    assert problem.box is not None
+    low, high = problem.box.lower[None], problem.box.upper[None]
     wide = (low > 0) & (high > _WIDE_RATIO * low)
     even = (1 - shares) * low + shares * high
     starts = jnp.where(wide, low ** (1 - shares) * high**shares, even)

@@ -20,7 +20,7 @@ from optsolve._derivatives.attach import attach_derivative, is_inexact
 from optsolve._derivatives.implicit import implicit_rule
 from optsolve._derivatives.plan import plan_for
 from optsolve._derivatives.unrolled import unrolled_rule
-from optsolve._iteration.convergence import Tolerance
+from optsolve._iteration.convergence import Evidence, judge
 from optsolve._iteration.driver import (
     OUT_OF_STEPS,
     Answer,
@@ -31,6 +31,7 @@ from optsolve._iteration.driver import (
 )
 from optsolve._iteration.method import Context, Solver, Stage
 from optsolve._iteration.reporting import ProgressBar, print_step
+from optsolve._iteration.tolerance import Tolerance
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Vector, all_finite, count
 from optsolve._methods.auto import unwrapped
@@ -42,7 +43,6 @@ from optsolve._solution import (
     SUCCESS,
     Solution,
     from_code,
-    outcome,
     to_code,
 )
 
@@ -143,12 +143,10 @@ def _tolerance(solver: Solver, problem: Problem, y0: Vector) -> Tolerance:
 
 def _nothing_to_solve(problem: Problem, y0: Vector) -> Finished:
     value, extras = problem.function(y0)
-    code = outcome(
-        (~all_finite(value), RESULTS.nonfinite_input),
-        (np.bool_(problem.size > 0), RESULTS.no_data),
-        ((value != 0).any() & problem.seeks_zero, RESULTS.stalled),
-        (np.True_, RESULTS.successful),
-    )
+    left = (value != 0).any() & problem.seeks_zero
+    evidence = Evidence(0.0, spurious=left, exhausted=True)
+    evidence = evidence.refusing(jnp.asarray(problem.size > 0), RESULTS.no_data)
+    code = judge(evidence.refusing(~all_finite(value), RESULTS.nonfinite_input))
     return Finished(Answer(y0, value, extras), code, Run((), count(1), count()), None)
 
 
@@ -184,7 +182,7 @@ def _differentiable(
     floats = lambda answer: list(filter(is_inexact, jax.tree.leaves(answer)))
     if isinstance(adjoint, ImplicitAdjoint):
         plan = plan_for(problem, stages, adjoint.linear_solver)
-        rule, inputs = implicit_rule(problem, plan, settings.throw)
+        rule, inputs = implicit_rule(problem, plan, finished.at_kink, settings.throw)
     else:
         unrolled = context._replace(unrolled=max(adjoint.checkpoints or 16, 2))
         rule, inputs = unrolled_rule(lambda: floats(run(unrolled).answer))
@@ -201,14 +199,13 @@ def _iterate(
     solver = unwrapped(settings.solver)
     stages = _checked_stages(solver, problem, settings)
     bracket = None
-    if problem.lower is not None and problem.upper is not None:
-        bracket = problem.lower, problem.upper
-        crossed = ~(problem.lower <= problem.upper).all()
+    if problem.box is not None:
+        bracket = problem.box.lower, problem.box.upper
+        crossed = ~(problem.box.lower <= problem.box.upper).all()
         refused = jnp.where(crossed, to_code(RESULTS.bad_bounds), refused)
         if stages[0].method.leaves_bracket():
-            problem = dataclasses.replace(
-                problem, lower=None, upper=None, may_freeze=False
-            )
+            unbounded = dataclasses.replace(problem.optimality, box=None)
+            problem = dataclasses.replace(problem, optimality=unbounded)
     host = partial(call_host, statement, problem.layout)
     y0 = problem.project(y0)
     context = Context(problem, y0, _tolerance(solver, problem, y0), host, bracket)
@@ -237,7 +234,7 @@ def solve(
         finished = _nothing_to_solve(problem, y0)
     else:
         finished = _iterate(statement, settings, problem, y0, refused)
-    answer, code, run, history = finished
+    answer, code, run, history, _ = finished
     limit = settings.max_steps
     stats = {
         "num_steps": jnp.maximum(run.evaluations - 1, 0),

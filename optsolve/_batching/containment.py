@@ -4,7 +4,7 @@ A masked-out lane sends back a zero cotangent, but zero times its NaN Jacobian i
 and that reaches any weight that the batch shares. So a derivative rule runs on
 `shield`ed inputs, which are always those of a healthy lane, and its tangents are
 `gate`d to zero for the failed ones. The failure is then reported by a separate path,
-`poison`, which is NaN only if something really depends on the failed lane.
+`invalidate`, which is NaN only if something really depends on the failed lane.
 """
 
 from collections.abc import Sequence
@@ -89,46 +89,51 @@ def gate(tangents: T, ok: Bool[Array, ""]) -> T:
     return _guard(_gate_p, tangents, ok)
 
 
-def _poison(x: Array, bad: Array, *, backward: bool, error: str | None) -> Array:
+def _invalidate(x: Array, bad: Array, *, backward: bool, error: str | None) -> Array:
     bad = bad & (x != 0) if backward else bad
     out = jnp.where(bad, np.array(np.nan, x.dtype), jnp.zeros_like(x))
     return out if error is None else raise_on_use(out, bad, error)
 
 
-def _poison_jvp(
+def _invalidate_jvp(
     tangent: Array, x: Array, bad: Array, *, backward: bool, error: str | None
 ) -> Array:
     # A lane that the loss masks out stays masked out in higher derivatives.
     bad = bad & (x != 0) if backward else bad
-    return _poison_p.bind(tangent, bad, backward=False, error=error)
+    return _invalidate_p.bind(tangent, bad, backward=False, error=error)
 
 
-def _transpose_poison(
+def _transpose_invalidate(
     cotangent: Any, _: Any, bad: Array, *, backward: bool, error: str | None
 ) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None, None]
-    return [_poison_p.bind(cotangent, bad, backward=not backward, error=error), None]
+    return [
+        _invalidate_p.bind(cotangent, bad, backward=not backward, error=error),
+        None,
+    ]
 
 
-def _batch_poison(
+def _batch_invalidate(
     axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any
 ) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
-        return _poison_p.bind(*args, **params), None
+        return _invalidate_p.bind(*args, **params), None
     front = partial(
         batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
     )
-    return _poison_p.bind(*map(front, args, dims), **params), 0
+    return _invalidate_p.bind(*map(front, args, dims), **params), 0
 
 
-_poison_p = core.Primitive("optsolve_poison")
-_poison_p.def_impl(_poison)
-_poison_p.def_abstract_eval(lambda x, bad, **_: x)
-mlir.register_lowering(_poison_p, mlir.lower_fun(_poison, multiple_results=False))
-ad.defjvp(_poison_p, _poison_jvp, None)
-ad.primitive_transposes[_poison_p] = _transpose_poison
-batching.fancy_primitive_batchers[_poison_p] = _batch_poison
+_invalidate_p = core.Primitive("optsolve_invalidate")
+_invalidate_p.def_impl(_invalidate)
+_invalidate_p.def_abstract_eval(lambda x, bad, **_: x)
+mlir.register_lowering(
+    _invalidate_p, mlir.lower_fun(_invalidate, multiple_results=False)
+)
+ad.defjvp(_invalidate_p, _invalidate_jvp, None)
+ad.primitive_transposes[_invalidate_p] = _transpose_invalidate
+batching.fancy_primitive_batchers[_invalidate_p] = _batch_invalidate
 
 
 def link(sources: Any, like: Array) -> Array:
@@ -141,7 +146,7 @@ def link(sources: Any, like: Array) -> Array:
     return jnp.broadcast_to(total, like.shape)
 
 
-def poison(
+def invalidate(
     tangent: Array, bad: Bool[Array, ""], sources: Any, error: str | None = None
 ) -> Array:
     """`tangent`, or where `bad` a loud derivative: NaN, or `error` if one is given.
@@ -152,5 +157,5 @@ def poison(
     tangent = vary(tangent, varying_axes(bad))
     operands = [link(sources, tangent), jnp.broadcast_to(bad, tangent.shape)]
     operands = vary(operands, varying_axes((operands, tangent)))
-    loud = _poison_p.bind(*operands, backward=False, error=error)
+    loud = _invalidate_p.bind(*operands, backward=False, error=error)
     return _zero_unless(tangent, ~bad) + loud

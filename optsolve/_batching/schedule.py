@@ -35,6 +35,7 @@ _CACHED_ELEMENTS = 2**15
 # one function of a loop over large arrays, so this also keeps the cost of a lane the
 # same in a batch of any size.
 _BLOCK_BYTES = 2**15
+_SCALAR = 2  # a lane with no array larger than this leaves the vector units idle
 _WIDEST = 256  # by then dispatch is a small part of the cost, and waiting is not
 # A dispatch costs some 30 small operations, and lockstep about triples a lane's work.
 _FEW_DISPATCHED = 0.1
@@ -58,7 +59,7 @@ def tile_width(jaxpr: core.Jaxpr, level: Level) -> int:
             for var, is_batched in zip(eqn.invars, batched, strict=True):
                 own = max(own, size_of(var)) if is_batched else own
                 shared = shared if is_batched else max(shared, size_of(var))
-    if own > 1 and dispatched_share(jaxpr) < _FEW_DISPATCHED:
+    if own > _SCALAR and dispatched_share(jaxpr) < _FEW_DISPATCHED:
         return 1  # a lane fills the vector units itself, and branches and ends alone
     # Lanes share the cost of dispatching each operation, and of reading a shared array.
     return max(1, min(_WIDEST, max(_CACHED_ELEMENTS, shared) // own))
@@ -108,14 +109,21 @@ def _in_tiles(function: Function, level: Level, *args: Any) -> list[Any]:
     tile = alone if width == 1 else jax.vmap(lane, level.in_axes)
     avals = jaxpr.out_avals
     each_block = partial(_in_slices, tile, width, level._replace(size=block), avals)
-    return _in_slices(each_block, block, level, avals, *args)
+    return _in_slices(
+        partial(with_native_loops, each_block), block, level, avals, *args
+    )
 
 
 def _run_on_cpu(jaxpr: core.ClosedJaxpr, levels: Levels, *args: Any) -> list[Any]:
-    function = partial(evaluate, jaxpr)
-    for level in reversed(levels):
-        function = partial(_in_tiles, function, level)
-    return with_native_loops(function, *args)
+    if not levels:
+        return with_native_loops(partial(evaluate, jaxpr), *args)
+    # An inner level is scheduled first, and is then part of the outer one's lane.
+    inner = (
+        partial(_run_on_cpu, jaxpr, levels[1:])
+        if levels[1:]
+        else partial(evaluate, jaxpr)
+    )
+    return _in_tiles(inner, levels[0], *args)
 
 
 def _on_one_cpu(ctx: Any) -> bool:

@@ -18,7 +18,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from optsolve._batching.containment import poison
+from optsolve._batching.containment import invalidate
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.attach import Perturbation, is_inexact
 from optsolve._jax.closure import Closure
@@ -130,7 +130,7 @@ def _with_given_jacobian(jacobian: Closure, function: Function) -> Function:
         if not isinstance(tangents[1], SymbolicZero):
             # Only the residual's dependence on `y` is known: the rest must be loud.
             moved = given(y).mv(tangents[1])
-            unknown = [poison(d, jnp.array(True), moved) for d in derivatives[1:]]
+            unknown = [invalidate(d, jnp.array(True), moved) for d in derivatives[1:]]
             derivatives = [derivatives[0] + moved, *unknown]
         return outputs, derivatives
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool
 
-from optsolve._batching.containment import gate, poison, shield
+from optsolve._batching.containment import gate, invalidate, shield
 from optsolve._jax.manual_axes import retype, varying_axes
 from optsolve._problem.layout import Layout
 
@@ -113,7 +113,7 @@ def attach_derivative(
         safe_inputs, safe_outputs = shield((inputs, outputs), usable)
         safe = Perturbation(safe_inputs, change.live, gate(change.tangents, usable))
         derivatives = rule(safe, safe_outputs, converged)
-        return outputs, [poison(d, ~usable, change.tangents) for d in derivatives]
+        return outputs, [invalidate(d, ~usable, change.tangents) for d in derivatives]
 
     solved.defjvp(jvp, symbolic_zeros=True)
     return solved(inputs, outputs, (usable, converged))

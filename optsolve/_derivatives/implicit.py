@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from optsolve._batching.containment import link, poison
+from optsolve._batching.containment import invalidate, link
 from optsolve._batching.errors import refuse_on_use
 from optsolve._derivatives.any_mode import FirstOrderOnlyError, any_mode
 from optsolve._derivatives.attach import Perturbation, Rule
@@ -18,11 +17,13 @@ from optsolve._derivatives.plan import Plan
 from optsolve._derivatives.tangent import Setting, by_condition
 from optsolve._jax.closure import split_arrays
 from optsolve._linear.vectors import Flag, Vector, mask
+from optsolve._problem.optimality import LeastSquares
 from optsolve._problem.problem import Problem
 
 _SINGULAR = (
-    "The derivative of this solve is undefined: the Jacobian at the solution is "
-    "singular, or an iterative solver could not invert it. If the equations conserve a "
+    "The derivative of this solve is undefined: the solution is on a kink of `fn`, "
+    "or the Jacobian there is singular, or an iterative solver could not invert it. "
+    "If the equations conserve a "
     "quantity, replace one of them by that conservation law. If a parameter has no "
     "effect, freeze it with `bounds`. If there are more unknowns than equations, add a "
     "penalty that picks one solution. `ImplicitAdjoint(linear_solver=lineax.SVD())` "
@@ -31,25 +32,22 @@ _SINGULAR = (
 
 
 def _active_set(
-    problem: Problem, y: Vector, gradient: Callable[[], Vector], bounds: Perturbation
+    problem: Problem, y: Vector, condition: Callable[[], Vector], bounds: Perturbation
 ) -> tuple[Bool[Array, " n"] | None, Vector | None]:
     """Which unknowns are free, and the tangent that bounds give the others."""
-    if not problem.bounded or (problem.seeks_zero and not problem.may_freeze):
+    active = problem.optimality.active(y, lambda: lax.stop_gradient(condition()))
+    if active is None:
         return None, None
-    lower, upper = bounds.primals
-    frozen = lower == upper
-    if problem.seeks_zero:  # a root that happens to lie on a bound is not held there
-        at_lower, at_upper = frozen, frozen
-    else:
-        slope = lax.stop_gradient(gradient())
-        at_lower = (y <= lower) & ((slope >= 0) | ~frozen & jnp.isnan(slope))
-        at_upper = (y >= upper) & ((slope <= 0) | frozen)
+    at_lower, at_upper = active
     follow = lambda lower, upper: jnp.where(at_lower, lower, mask(at_upper, upper))
     return ~(at_lower | at_upper), bounds.push(follow) if bounds.tangents else None
 
 
 def _solution_tangent(
-    setting: Setting, residual: Callable[..., Array], gradient: Callable[..., Array]
+    setting: Setting,
+    residual: Callable[..., Array],
+    condition: Callable[..., Array],
+    at_kink: Flag,
 ) -> Vector:
     problem, plan, change = setting.problem, setting.plan, setting.change
     by_default = plan.form == "dense" and plan.solver is None
@@ -57,7 +55,6 @@ def _solution_tangent(
         if problem.kind == "least_squares" and by_default:
             dy, singular = by_residual(setting, residual)
         else:
-            condition = gradient if plan.on_gradient else residual
             dy, singular = by_condition(setting, condition)
     except FirstOrderOnlyError as error:
         if problem.kind != "minimum":
@@ -66,37 +63,42 @@ def _solution_tangent(
         return refuse_on_use(link(change.tangents, setting.y), str(error))
     if setting.free is not None:
         dy = jnp.where(setting.free, dy, change.tangents[-1] if change.live[-1] else 0)
+    singular |= at_kink
     if not setting.throw:
-        return poison(dy, singular, change.tangents)
+        return invalidate(dy, singular, change.tangents)
     # A failed solve raises its own error, which says more.
-    return poison(dy, singular & setting.converged, change.tangents, _SINGULAR)
+    return invalidate(dy, singular & setting.converged, change.tangents, _SINGULAR)
 
 
 def _tangents(
-    rebuild: Callable[[list[Any]], tuple[Problem, Plan]],
+    rebuild: Callable[[list[Any]], tuple[Problem, Plan, Flag]],
     throw: bool,
     change: Perturbation,
     outputs: list[Array],
     converged: Flag,
 ) -> list[Array]:
-    problem, plan = rebuild(change.primals)
+    problem, plan, at_kink = rebuild(change.primals)
     y, value, *_ = outputs
     count = len(problem.function.params)
     params = change.part(0, count)
-    bounds = change.part(count, count + 2 * problem.bounded)
+    bounds = change.part(count, count + 2 * (problem.box is not None))
     differentiable = partial(any_mode, problem, params.live, plan.form == "dense")
     flat = differentiable(extras=False)
     residual = lambda *xs: flat(*xs)[0]
 
-    def gradient(*xs: Array) -> Vector:
-        return jax.grad(lambda y: problem.objective(residual(*xs[:-1], y)))(xs[-1])
-
-    free, d_held = _active_set(problem, y, lambda: gradient(*params.primals, y), bounds)
+    # A root that is solved for through normal equations is a least-squares solution.
+    optimality = problem.optimality
+    if plan.on_gradient and problem.seeks_zero:
+        optimality = LeastSquares(problem.box)
+    condition = lambda *xs: optimality.condition(partial(residual, *xs[:-1]), xs[-1])
+    free, d_held = _active_set(
+        problem, y, lambda: condition(*params.primals, y), bounds
+    )
     driven = params.plus(y, d_held)
     if not driven.tangents:
         return [jnp.zeros_like(x) for x in outputs]
     setting = Setting(problem, plan, y, value, driven, free, converged, throw)
-    dy = _solution_tangent(setting, residual, gradient)
+    dy = _solution_tangent(setting, residual, condition, at_kink)
 
     everything = differentiable(extras=True)
     if problem.kind != "minimum":
@@ -109,8 +111,8 @@ def _tangents(
 
 
 def implicit_rule(
-    problem: Problem, plan: Plan, throw: bool
+    problem: Problem, plan: Plan, at_kink: Flag, throw: bool
 ) -> tuple[Rule, list[Array]]:
     """The rule, and the inputs that it is a rule in: parameters first, then bounds."""
-    inputs, rebuild = split_arrays((problem, plan))
+    inputs, rebuild = split_arrays((problem, plan, at_kink))
     return partial(_tangents, rebuild, throw), inputs

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from optsolve._batching.containment import poison
+from optsolve._batching.containment import invalidate
 from optsolve._derivatives.attach import Perturbation, attach_derivative
 from optsolve._jax.closure import split_arrays
 from optsolve._linear.system import constant
@@ -76,7 +76,10 @@ def _tangents(
     moved = _solve_kkt(program, constant(basis), side != 0, driving)
     undefined = (basis.roles == FLAT).any() & converged
     error = _NOT_UNIQUE if throw else None
-    return [*(poison(d, undefined, change.tangents, error) for d in moved), d_minimum]
+    return [
+        *(invalidate(d, undefined, change.tangents, error) for d in moved),
+        d_minimum,
+    ]
 
 
 def differentiable(program: Program, optimum: Optimum, throw: bool) -> list[Array]:

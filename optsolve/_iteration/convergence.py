@@ -1,88 +1,117 @@
-"""The stopping rule that every solver shares.
+"""The verdict. Methods hand in `Evidence`, and only `judge` turns it into a result.
 
 A solve succeeds when its estimated error in `y` is within `atol + rtol * |y|`. Failing
-that, it may run out of progress, and then succeeds only if the point passes the same
-test at the looser tolerance that rounding can explain. No test compares the function
-with an absolute number, so multiplying it by a constant changes no verdict.
+that it may run out of progress, and then succeeds only at the floor that rounding and
+the noise of `fn` allow. No test compares `fn` with an absolute number, so multiplying
+it by a constant changes no verdict.
+
+The rest of this module weighs each family's measurements into that evidence.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Int
 
-from optsolve._linear.vectors import Flag, Scalar, Vector, dot, largest, tiny
+from optsolve._iteration.tolerance import MANY_ROUNDINGS, Tolerance
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    divide,
+    dot,
+    largest,
+)
+from optsolve._models.model import Linearisation, Model
 from optsolve._problem.problem import Problem
+from optsolve._solution import RESULTS, RUNNING, SUCCESS, to_code
 
-PROGRESS_TO_ROOT = 1e-3  # the least share of a residual that is worth removing
+# The least share of a residual that is worth removing.
+PROGRESS_TO_ROOT = 1e-3
 # A correction is short next to a pole too, but only at a root does a full step cut the
-# residual to this share.
-ROOT_CUT = 0.7
+# residual to this share. At a triple root it is 8/27, and at a pole 1/2 or more of it
+# stays however far the step goes.
+_ROOT_CUT = 0.7
 # Users judge a root by its residual too, so go one step further unless this far inside.
-ROOT_MARGIN = 1e-3
+_ROOT_MARGIN = 1e-3
+# Corrections that shrink more slowly than this are counted as if they shrank this fast.
+_SLOWEST_RATE = 0.9
+# A step of this many standard errors changes no conclusion drawn from a fit.
+_STANDARD_ERRORS = 0.25
+# With fewer degrees of freedom than this a standard error is itself in doubt.
+_FEW_DEGREES = 16
+# An unknown that has grown by this factor, and no longer has any effect, has run off.
+_RUN_OFF = 100
+# The condition must stand this far above its rounding error to have been seen to fall.
+_CLEAR_OF_NOISE = 8
+# Values at points within tolerance of a root differ by at least this share of them.
+_ROOT_SPREAD = 0.2
+# A gradient that one step of the floor's length changes by this many times its size at
+# most has met a kink. Where `fn` is smooth, the factor is about `1 / sqrt(epsilon)`.
+_KINK = 64
+_STALLED = to_code(RESULTS.stalled)
+# A success that has no implicit derivative. The driver reports it as any other.
+SUCCESS_AT_KINK = np.int32(-3)
 
 
-class Tolerance(eqx.Module):
-    rtol: Any
-    atol: Any
-    problem: Problem
-    norm: Callable[[Any], Scalar] | None = eqx.field(static=True)
+class Evidence(NamedTuple):
+    """What a method has seen, at its best point so far."""
 
-    def at(self, y: Vector) -> Vector:
-        allowed = self.atol + self.rtol * self.problem.layout.magnitude(y)
-        return lax.stop_gradient(allowed + tiny(y.dtype))
+    error: Any = np.inf  # estimated, in tolerances
+    at_floor: Any = False  # whether rounding or noise explains the error that is left
+    spurious: Any = (
+        False  # whether the error is small for another reason than a solution
+    )
+    diverging: Any = False
+    exhausted: Any = False  # whether the method has nothing more to try
+    failure: Any = _STALLED  # what to call that
+    at_kink: Any = False  # whether the gradient jumps here, instead of vanishing
 
-    def error(self, correction: Vector, y: Vector) -> Scalar:
-        """The size of `correction`, in tolerances."""
-        scaled = lax.stop_gradient(correction) / self.at(y)
-        if self.norm is None:
-            return largest(scaled)
-        size = self.norm(self.problem.layout.unflatten(scaled))
-        return jnp.asarray(size).astype(y.dtype)
+    def typed(self, like: Array) -> "Evidence":
+        """With every field an array, as the branches of a `cond` need."""
+        dtypes = like.dtype, bool, bool, bool, bool, np.int32, bool
+        return Evidence(*map(jnp.asarray, self, dtypes))
 
-    def rounding(self, y: Vector, extent: Vector) -> Vector:
-        """How far rounding alone moves unknowns that have been as large as `extent`."""
-        own = self.problem.spacing(y)
-        return lax.stop_gradient(4 * own + self.problem.epsilons * extent)
-
-    def borrowed_size(self, extent: Vector) -> Vector:
-        """A guess at `loose`'s `others`, for a method without a Jacobian.
-
-        It depends on units, so it is only for an unknown that has none of its own: one
-        that began at zero and has moved no further than rounding could take it.
-        """
-        most = largest(extent)
-        unmoved = (self.atol == 0) & (extent <= 64 * self.problem.epsilon * most)
-        return jnp.where(unmoved, most, 0)
-
-    def loose(self, y: Vector, extent: Vector, others: Any = 0) -> Vector:
-        """What rounding can explain: half the digits, as at a double root.
-
-        An unknown that should be zero is moved by the rounding of the others. `others`
-        is their size in its own units.
-        """
-        epsilons = self.problem.epsilons
-        half = 4 * epsilons**0.5 * self.problem.layout.magnitude(y)
-        near_zero = (epsilons**0.75 + 16 * epsilons) * extent + 16 * epsilons * others
-        return lax.stop_gradient(self.at(y) + half + near_zero)
+    def refusing(self, unusable: Flag, result: RESULTS) -> "Evidence":
+        """Where `unusable`, it shows only that the solve has ended with `result`."""
+        nothing = Evidence(exhausted=True, failure=to_code(result))
+        return Evidence(
+            *(jnp.where(unusable, a, b) for a, b in zip(nothing, self, strict=True))
+        )
 
 
-def corrections_fit(error: Scalar, previous: Scalar) -> Flag:
-    """Corrections that shrink by `rate` each step add up to `error / (1 - rate)`."""
-    rate = error / previous
-    return (rate < 1) & (error <= 1 - jnp.minimum(rate, 0.9))
+def judge(evidence: Evidence) -> Int[Array, ""]:
+    """The result code, or `RUNNING`."""
+    close = jnp.logical_or(evidence.error <= 1, evidence.at_floor)
+    code = jnp.where(evidence.exhausted, evidence.failure, RUNNING)
+    success = jnp.where(evidence.at_kink, SUCCESS_AT_KINK, SUCCESS)
+    code = jnp.where(close & jnp.logical_not(evidence.spurious), success, code)
+    return jnp.where(evidence.diverging, to_code(RESULTS.nonlinear_divergence), code)
 
 
-def faintness(problem: Problem) -> float:
+def noise_share(problem: Problem) -> float:
     """A relative change in the objective that may be the function's own noise.
 
     An adaptive ODE solve, say, is far noisier than rounding. Below this level a step
     is judged by the slopes at its ends, which stay accurate.
     """
     return min(problem.epsilon ** (1 / 3), 1e-4)
+
+
+def objective_noise(problem: Problem, value: Scalar, first: Scalar) -> Scalar:
+    """That change for a minimiser. Using the gain keeps out any added constant."""
+    size = jnp.minimum(jnp.abs(value), jnp.abs(first - value))
+    return noise_share(problem) * size + MANY_ROUNDINGS * problem.epsilon * jnp.abs(
+        value
+    )
+
+
+def is_flat(problem: Problem, size: Scalar, gradient: Vector, lengths: Vector) -> Flag:
+    """Whether moving any unknown by its length is noise, in an objective of `size`."""
+    return (jnp.abs(gradient) * lengths <= noise_share(problem) * size).all()
 
 
 def reaches_zero(objective: Scalar, gradient: Vector, within: Vector) -> Flag:
@@ -94,65 +123,195 @@ def reaches_zero(objective: Scalar, gradient: Vector, within: Vector) -> Flag:
     return objective <= 2 * dot(jnp.abs(gradient), within)
 
 
-def is_flat(problem: Problem, level: Scalar, gradient: Vector, length: Vector) -> Flag:
-    """Whether moving any unknown by `length` would change `level` only faintly."""
-    change = jnp.abs(gradient) * length
-    return (change <= faintness(problem) * jnp.abs(level)).all()
-
-
-class Sensitivity(NamedTuple):
-    """How much each optimality condition moves when `y` moves by one tolerance.
-
-    A method without a Jacobian cannot trust its own step as the error: it is short in
-    any direction that the method has not explored. But at an error within tolerance, no
-    condition can be larger than this, in whatever units. Two steps are kept, so that
-    one chance cancellation does not delay the verdict.
-    """
-
-    latest: Float[Array, " m"]
-    previous: Float[Array, " m"]
-
-    @classmethod
-    def unknown(cls, like: Float[Array, " m"]) -> "Sensitivity":
-        return cls(jnp.zeros_like(like), jnp.zeros_like(like))
-
-    def after(self, change: Float[Array, " m"], tolerances: Scalar) -> "Sensitivity":
-        moved = jnp.abs(lax.stop_gradient(change)) / jnp.maximum(
-            tolerances, tiny(change.dtype)
-        )
-        return Sensitivity(jnp.where(tolerances > 0, moved, self.latest), self.latest)
-
-    def error(self, condition: Float[Array, " m"]) -> Scalar:
-        scale = jnp.maximum(self.latest, self.previous)
-        size = jnp.abs(lax.stop_gradient(condition))
-        return largest(jnp.where(size == 0, 0, size / scale))
-
-
-def beyond_rounding(problem: Problem, y: Vector, *differences: Vector) -> list[Vector]:
-    """The sizes of differences between numbers like `y`, less what rounding makes.
-
-    A slow iteration's residual changes by one last bit at a time, which is no rate.
-    """
-    rounding = problem.spacing(y)
-    return [jnp.maximum(jnp.abs(x) - rounding, 0) for x in differences]
-
-
-def probe_point(problem: Problem, y: Vector, downhill: Vector, by: Vector) -> Vector:
-    """A point to measure the conditions' sensitivity at, clear of rounding noise."""
-    step = jnp.where(downhill < 0, -by, by)
-    blocked = problem.project(y + step) == y
-    return y + jnp.where(blocked, -step, step)
-
-
-def explained_by(condition: Array, change: Array) -> Flag:
-    """Whether a probe moved every optimality condition by about its own size."""
-    return (jnp.abs(condition) <= 2 * jnp.abs(change)).all()
-
-
-def has_run_away(y: Vector) -> Flag:
-    return largest(y) > float(jnp.finfo(y.dtype).max) ** 0.9
-
-
 def spread_reaches_zero(least: Scalar, most: Scalar) -> Flag:
     """`reaches_zero`, from the values of `|r|^2 / 2` at points within tolerance."""
-    return least <= 0.8 * most
+    return least <= (1 - _ROOT_SPREAD) * most
+
+
+def overflows_soon(x: Array) -> Flag:
+    return largest(x) > float(jnp.finfo(x.dtype).max) ** 0.9
+
+
+def is_long(problem: Problem, step: Vector, size: Vector) -> Flag:
+    """Whether no rounding error could make such a step, even at a triple root."""
+    return largest(step) > problem.epsilon ** (1 / 3) * largest(size)
+
+
+class Travel(NamedTuple):
+    """Tells a solution from a place that is only too far out for any change to show.
+
+    Near a solution the optimality condition falls, from its size at the last long step
+    to its rounding level. On the way to an asymptote, or down an endless slope, the
+    steps are still long when rounding swallows it.
+    """
+
+    pull: Scalar  # the condition at the last long step, per relative change in `y`
+    peak: Scalar  # the most that it has been
+    reach: Scalar  # the size of `y` after the first long step
+    still_moving: Flag  # whether the last step was long
+
+    @classmethod
+    def begin(cls, y: Vector) -> "Travel":
+        zero = jnp.zeros((), y.dtype)
+        return cls(zero + jnp.inf, zero, zero + jnp.inf, jnp.asarray(False))
+
+    def after(
+        self,
+        problem: Problem,
+        step: Vector,
+        condition: Vector,
+        size: Vector,
+        is_gradient: bool,
+    ) -> "Travel":
+        """`condition`, a gradient or fixed-point residual, is from before `step`."""
+        long = is_long(problem, step, size)
+        if is_gradient:
+            pull = jnp.abs(dot(condition, step / largest(step))) * largest(size)
+        else:
+            pull = largest(condition) / largest(size)
+        peak = jnp.where(long & is_gradient, jnp.maximum(self.peak, pull), self.peak)
+        moving = jnp.where((step == 0).all(), self.still_moving, long)
+        reach = jnp.where(long, jnp.minimum(self.reach, largest(size)), self.reach)
+        return Travel(jnp.where(long, pull, self.pull), peak, reach, moving)
+
+    def went_far(self, problem: Problem, y: Vector) -> Flag:
+        """Whether the first steps are now below the rounding floor."""
+        return largest(y) * problem.epsilon**0.5 > self.reach
+
+    def met_kink(self, size: Scalar, stretch: Scalar, resolution: Scalar) -> Flag:
+        """From the sizes of a scaled gradient, its change over a probe, and `y`."""
+        fell = _KINK * size * resolution < self.pull
+        return (_KINK * size > stretch) & ~(fell & jnp.isfinite(self.pull))
+
+    def ran_away(self, problem: Problem, y0: Vector, y: Vector, rounding: Any) -> Flag:
+        """`rounding` is the condition's at `y`, in the units of `pull`."""
+        # A gradient that stops dead may have cancelled, at the size that it once had.
+        cancelled = jnp.where(self.still_moving, problem.epsilon * self.peak, 0)
+        grown = (jnp.abs(y) > 2 * jnp.abs(y0)).any()
+        return grown & (self.pull < _CLEAR_OF_NOISE * jnp.maximum(rounding, cancelled))
+
+
+def newton_error(
+    model: Model,
+    here: Linearisation,
+    before: Linearisation,
+    errors: tuple[Scalar, Scalar],
+    full: Flag,
+) -> Scalar:
+    """The error at `here`, from the sizes of the last two Newton corrections.
+
+    `full` says whether the step between them was undamped.
+    """
+    previous, latest = errors
+    # Corrections that go on shrinking at this rate add up to `latest / (1 - rate)`.
+    gap = jnp.maximum(previous - latest, (1 - _SLOWEST_RATE) * previous)
+    error = latest * jnp.where(jnp.isinf(previous), 1, previous / gap)
+    trusted = latest < previous
+    if model.problem.seeks_zero and model.of_residuals:
+        cut = here.merit < _ROOT_CUT * before.merit
+        cut = cut if before.noise is None else cut | (before.noise >= 1)
+        clear = (latest <= _ROOT_MARGIN) | (previous <= 1)
+        trusted &= full & cut & clear & here.consistent
+    return jnp.where(here.solved, 0, jnp.where(trusted, error, jnp.inf))
+
+
+class Past(NamedTuple):
+    """What a trust region remembers for its verdict."""
+
+    first_merit: Scalar
+    typical: Vector  # the largest that each unknown has been
+    longest: Vector  # and each column of the Jacobian
+
+
+def _is_root(
+    model: Model, here: Linearisation, within: Vector, first_merit: Any
+) -> Flag:
+    problem = model.problem
+    if not model.of_residuals:
+        return reaches_zero(
+            here.merit, problem.projected(here.y, here.gradient), within
+        )
+    # A short correction alone is also seen next to a pole.
+    fell = here.merit <= problem.epsilon**0.5 * first_merit + dot(here.lengths, within)
+    return (jnp.abs(here.newton) <= within).all() & here.consistent & fell
+
+
+def _standard_errors(problem: Problem, decrement: Scalar) -> Scalar:
+    """A Gauss-Newton step lowers `|r|^2` by the square of this, times `|r|^2 / dof`."""
+    dof = max(problem.outputs - problem.size, _FEW_DEGREES)
+    return jnp.sqrt(jnp.maximum(decrement, 0) * dof)
+
+
+def kink_matters(problem: Problem, decrement: Scalar) -> Flag:
+    """Whether it holds a fit back further than the small kinks of an ODE solve do."""
+    return _standard_errors(problem, decrement) > _STANDARD_ERRORS**2
+
+
+def _is_stationary(model: Model, here: Linearisation, past: Past) -> Flag:
+    """Whether the noise of `fn` explains why no more progress is possible."""
+    problem, size = model.problem, jnp.abs(here.merit)
+    gradient = problem.projected(here.y, here.gradient)
+    if not model.of_residuals:
+        size = jnp.minimum(size, jnp.abs(past.first_merit - here.merit))
+        lengths = jnp.maximum(jnp.abs(here.y), jnp.sqrt(size) / here.data.scale)
+        return is_flat(problem, size, gradient, lengths) & jnp.isfinite(here.decrement)
+    lengths = jnp.maximum(jnp.abs(here.y), divide(size, past.longest))
+    unimportant = (
+        _standard_errors(problem, here.decrement - here.noise) <= _STANDARD_ERRORS
+    )
+    return is_flat(problem, size, gradient, lengths) | unimportant
+
+
+def _ran_off(model: Model, here: Linearisation, past: Past, y0: Vector) -> Flag:
+    """Whether an unknown of a fit has left for a plateau, as a rate may."""
+    size, problem = jnp.abs(here.y), model.problem
+    start = jnp.where(y0 == 0, divide(past.first_merit, past.longest), jnp.abs(y0))
+    useless = here.lengths * size <= problem.epsilon * here.merit
+    lost = (size > _RUN_OFF * start) & useless & (past.longest > 0) & ~here.solved
+    free = problem.free(here.y, here.gradient)
+    return (lost if free is None else lost & free).any()
+
+
+def is_extreme(model: Model, here: Linearisation) -> Flag:
+    """Whether `y` or the objective nears overflow, or a step leads to an underflow."""
+    if not model.of_residuals:
+        return overflows_soon(here.y) | overflows_soon(jnp.minimum(here.merit, 0))
+    outward = is_long(model.problem, here.newton, here.y) & (
+        dot(here.newton, here.y) > 0
+    )
+    return (overflows_soon(here.y) | here.underflowing) & outward
+
+
+def weigh_linearisation(
+    model: Model,
+    here: Linearisation,
+    past: Past,
+    tolerance: Tolerance,
+    y0: Vector,
+    seen: Evidence,
+) -> Evidence:
+    """`seen`, for a trust region that has converged or can go no further."""
+    problem, here = model.problem, lax.stop_gradient(here)
+    lengths = here.lengths if problem.seeks_zero else past.longest
+    others = divide(largest(lengths * past.typical), lengths)
+    floor = tolerance.floor(here.y, past.typical, others)
+    diverging, spurious = seen.diverging | is_extreme(model, here), here.constant
+    if problem.seeks_zero:
+        at_floor = _is_root(model, here, floor, past.first_merit)
+        spurious |= not model.of_residuals and ~at_floor
+    else:
+        short = (jnp.abs(here.newton) <= floor).all()
+        at_floor = short | _is_stationary(model, here, past)
+        diverging |= model.of_residuals and _ran_off(model, here, past, y0)
+    singular = (here.constant | ~all_finite(here.newton)) & (seen.failure == _STALLED)
+    return seen._replace(
+        at_floor=seen.at_floor | seen.exhausted & at_floor,
+        spurious=spurious & ~here.solved,
+        diverging=diverging,
+        failure=jnp.where(singular, to_code(RESULTS.singular), seen.failure),
+    )
+
+
+def is_explained(condition: Array, change: Array) -> Flag:
+    """Whether one probe moved every optimality condition by about its own size."""
+    return (jnp.abs(condition) <= 2 * jnp.abs(change)).all()

@@ -7,19 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from optsolve._batching.control import select, when
+from optsolve._batching.control import select
 from optsolve._iteration import line_search
-from optsolve._iteration.convergence import (
-    Sensitivity,
-    explained_by,
-    faintness,
-    has_run_away,
-    is_flat,
-    probe_point,
-    reaches_zero,
-)
+from optsolve._iteration.convergence import is_long, objective_noise, overflows_soon
 from optsolve._iteration.line_search import Search
-from optsolve._iteration.method import Context, Method, Proposal
+from optsolve._iteration.method import Context
+from optsolve._iteration.probing import Move, ProbedMethod, Track
+from optsolve._iteration.tolerance import FEW_ROUNDINGS, MANY_ROUNDINGS
 from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
@@ -33,8 +27,12 @@ from optsolve._linear.vectors import (
     mask,
     normaliser,
 )
-from optsolve._problem.problem import Kind, Point, Problem
-from optsolve._solution import RESULTS, outcome
+from optsolve._problem.optimality import Box, Kind
+from optsolve._problem.problem import Point, Problem
+
+# Line searches without progress before a stall. A long run has a long memory to
+# correct, so it gets a quarter of its length more.
+_PATIENCE = 6
 
 
 class Secant(NamedTuple):
@@ -45,8 +43,8 @@ class Secant(NamedTuple):
     curvature: Scalar  # `step . change`; positive
 
 
-class _Course(NamedTuple):
-    """Where the method is heading from the accepted point."""
+class _Line(NamedTuple):
+    """The line being searched from the accepted point."""
 
     memory: Any
     direction: Vector
@@ -55,61 +53,64 @@ class _Course(NamedTuple):
     error: Scalar  # in tolerances
 
 
-class _State(NamedTuple):
-    point: Point
-    course: _Course
-    sensitivity: Sensitivity
-    first_value: Scalar
-    least_error: Scalar
-    extent: Vector
+class _Progress(NamedTuple):
     searches: Int[Array, ""]
     idle: Int[Array, ""]  # searches since the last real progress
-    first: Flag
-    probing: Flag  # whether the trial is a probe of a stall
-    restarted: Flag  # whether nothing has been gained since the memory was dropped
+    least_error: Scalar
 
 
-def _held(problem: Problem, point: Point) -> tuple[Vector, Scalar, Vector]:
-    """`point` as constants, with a zero gradient where a bound holds an unknown."""
-    y, value, gradient = lax.stop_gradient(point)
-    assert gradient is not None
-    return y, value, mask(problem.free(y, gradient), gradient)
+class _State(NamedTuple):
+    point: Point
+    line: _Line
+    progress: _Progress
 
 
-def _loose(context: Context, state: _State) -> Vector:
-    y, value, gradient = _held(context.problem, state.point)
-    others = context.tolerance.borrowed_size(state.extent)
-    # The guess is wrong if a move of that size would change the value.
-    effect, span = (
-        jnp.abs(gradient) * others,
-        jnp.abs(value) + state.first_value - value,
-    )
-    harmless = (effect > 0) & (effect <= 64 * context.problem.epsilon * span)
-    return context.tolerance.loose(y, state.extent, jnp.where(harmless, others, 0))
+def _change(
+    problem: Problem, old: Point, new: Point, first: Scalar
+) -> tuple[Scalar, Scalar]:
+    """The change in the objective over a step, and its linear part."""
+    assert old.derivative is not None and new.derivative is not None
+    step, change = new.y - old.y, new.value - old.value
+    linear = dot(old.derivative, step)
+    # Where values differ only by noise, the trapezoid rule on slopes does not.
+    noise = objective_noise(problem, old.value, first)
+    short = (jnp.abs(step) <= problem.epsilon**0.5 * jnp.abs(old.y)).all()
+    by_slope = short | (-linear <= noise) & (jnp.abs(change) <= noise)
+    return jnp.where(by_slope, (linear + dot(new.derivative, step)) / 2, change), linear
 
 
-def _verdict_of_probe(
-    context: Context, state: _State, change: Vector, finite: Flag
-) -> Int[Array, ""]:
-    """`change` is that of the gradient. With no verdict, the method restarts."""
-    problem, extent, loose = context.problem, state.extent, _loose(context, state)
-    y, value, gradient = _held(problem, state.point)
-    if problem.seeks_zero:
-        passed = reaches_zero(value, gradient, loose)
-    else:
-        lengths = jnp.where(extent == 0, largest(extent), extent)
-        flat = is_flat(problem, value, gradient, lengths) & (value < state.first_value)
-        passed = finite & explained_by(gradient, change) | flat & state.restarted
-    # A restart is cheap next to a false success, unless the method agrees.
-    agreed = state.course.error <= largest(loose / context.tolerance.at(y))
-    return outcome(
-        (passed & (state.restarted | agreed), RESULTS.successful),
-        (state.restarted & ~finite, RESULTS.nonfinite),
-        (state.restarted, RESULTS.stalled),
-    )
+def _stopping_at_bound(
+    problem: Problem, box: Box, y: Vector, line: _Line, search: Search
+) -> Search:
+    """Step exactly to the nearest bound before trying anything shorter."""
+    ahead = jnp.where(line.direction > 0, box.upper, box.lower)
+    reach = divide(ahead - y, line.direction, jnp.inf).min()
+    reach = reach * (1 + FEW_ROUNDINGS * problem.epsilon)
+    skipped = (search.length < reach) & (line.search.length > 1.01 * reach)
+    return search._replace(length=jnp.where(skipped, reach, search.length))
 
 
-class DescentMethod(Method):
+def _count_progress(
+    context: Context,
+    track: Track,
+    old: _Progress,
+    step: Vector,
+    fell: Flag,
+    error: Scalar,
+) -> tuple[_Progress, Flag]:
+    """After an accepted search. Also whether the objective gained from it."""
+    y = track.best.y
+    creeping = (jnp.abs(step) <= context.tolerance.rounding(y, track.typical)).all()
+    gained = fell & ~creeping | is_long(context.problem, step, track.typical)
+    # A step of a few roundings uses up half of the patience at once.
+    wasted = jnp.where(creeping, (_PATIENCE + old.searches // 4) // 2, 1)
+    idle = jnp.where(gained | (error < old.least_error / 2), 0, bump(old.idle, wasted))
+    return _Progress(
+        old.searches + 1, idle, jnp.minimum(old.least_error, error)
+    ), gained
+
+
+class DescentMethod(ProbedMethod):
     kind: ClassVar[Kind] = "minimum"
     wolfe_curvature: ClassVar[float] = 0.9
 
@@ -127,175 +128,131 @@ class DescentMethod(Method):
     def wants_derivative(self, problem: Problem) -> bool:
         return True
 
-    def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
-        zero, no, zeros = jnp.zeros((), y.dtype), jnp.asarray(False), jnp.zeros_like(y)
+    def begin(self, context: Context, y: Vector) -> _State:
+        zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(y)
         memory = self.forget(jnp.ones_like(y))
-        return y, _State(
-            point=Point(y, zero, zeros),
-            course=_Course(memory, zeros, Search.begin(zero), ~no, zero + jnp.inf),
-            sensitivity=Sensitivity.unknown(y),
-            first_value=zero,
-            least_error=zero + jnp.inf,
-            extent=jnp.abs(y),
-            searches=count(),
-            idle=count(),
-            first=~no,
-            probing=no,
-            restarted=no,
+        line = _Line(
+            memory, zeros, Search.begin(zero), jnp.asarray(True), zero + jnp.inf
+        )
+        return _State(
+            Point(y, zero, zeros), line, _Progress(count(), count(), line.error)
         )
 
     def _search(
-        self, context: Context, point: Point, finite: Flag, state: _State
+        self, problem: Problem, point: Point, finite: Flag, first: Scalar, state: _State
     ) -> tuple[Flag, Flag, Search, Flag]:
-        problem, old, course = context.problem, state.point, state.course
-        assert point.derivative is not None and old.derivative is not None
-        step, direction = point.y - old.y, course.direction
-        linear = dot(old.derivative, step)
-        change = point.value - old.value
-        # Where values differ only by noise, the trapezoid rule on slopes does not.
-        size, gained = jnp.abs(old.value), state.first_value - old.value
-        faint = 64 * problem.epsilon * size + faintness(problem) * jnp.minimum(
-            size, gained
-        )
-        short = (jnp.abs(step) <= problem.epsilon**0.5 * jnp.abs(old.y)).all()
-        by_slope = short | (-linear <= faint) & (jnp.abs(change) <= faint)
-        change = jnp.where(by_slope, (linear + dot(point.derivative, step)) / 2, change)
+        """Whether to accept or give up, the search, and whether a bound bent it."""
+        assert point.derivative is not None
+        line, box, direction = state.line, problem.box, state.line.direction
         clipped = jnp.asarray(False)
-        if problem.lower is not None and problem.upper is not None:
-            at_bound = (point.y <= problem.lower) | (point.y >= problem.upper)
+        if box is not None:
+            at_bound = (point.y <= box.lower) | (point.y >= box.upper)
             clipped = (at_bound & (direction != 0)).any()
             direction = jnp.where(at_bound, 0, direction)
-        slope = dot(point.derivative, direction)
         accept, gave_up, search = line_search.judge(
-            course.search, change, linear, slope, finite, clipped, self.wolfe_curvature
+            line.search,
+            *_change(problem, state.point, point, first),
+            dot(point.derivative, direction),
+            finite,
+            clipped,
+            self.wolfe_curvature,
         )
-        if problem.lower is not None and problem.upper is not None:
-            # Step exactly to the nearest bound before trying anything shorter.
-            ahead = jnp.where(course.direction > 0, problem.upper, problem.lower)
-            reach = divide(ahead - old.y, course.direction, jnp.inf).min()
-            reach = reach * (1 + 4 * problem.epsilon)
-            skipped = (search.length < reach) & (course.search.length > 1.01 * reach)
-            search = search._replace(length=jnp.where(skipped, reach, search.length))
+        if box is not None:
+            search = _stopping_at_bound(problem, box, state.point.y, line, search)
         return accept, gave_up, search, clipped
 
-    def _set_course(
+    def _new_line(
         self, context: Context, point: Point, memory: Any, fresh: Flag
-    ) -> _Course:
-        problem, y = context.problem, point.y
-        assert point.derivative is not None
-        free = problem.free(y, point.derivative)
-        gradient = mask(free, point.derivative)
+    ) -> _Line:
+        box, (y, _, gradient) = context.problem.box, point
+        assert gradient is not None
+        free = context.problem.free(y, gradient)
+        gradient = mask(free, gradient)
         direction, correction, memory = self.head(memory, gradient)
-        direction = mask(free, direction)
-        if problem.lower is not None and problem.upper is not None:
-            outward = jnp.where(direction < 0, y <= problem.lower, y >= problem.upper)
-            direction = jnp.where(outward, 0, direction)
+        if box is not None:
+            outward = jnp.where(direction < 0, y <= box.lower, y >= box.upper)
+            direction = mask(free, mask(~outward, direction))
         # With no curvature known, only the size of `y` suggests a length.
         size = largest(y)
         length = jnp.where(size > 0, size / 2, 1)
-        stretch = jnp.where(fresh, divide(length, largest(direction)), 1)
-        direction = direction * lax.stop_gradient(stretch)
+        direction *= lax.stop_gradient(
+            jnp.where(fresh, divide(length, largest(direction)), 1)
+        )
         error = jnp.where(
             fresh, jnp.inf, context.tolerance.error(mask(free, correction), y)
         )
         search = Search.begin(lax.stop_gradient(dot(gradient, direction)))
-        return _Course(memory, direction, search, fresh, error)
+        return _Line(memory, direction, search, fresh, error)
 
     def _remember(
-        self, problem: Problem, old: Point, point: Point, course: _Course, accept: Flag
+        self, problem: Problem, old: Point, point: Point, line: _Line, accept: Flag
     ) -> tuple[Any, Flag]:
+        """The memory after a step, and whether it is still fresh."""
         assert point.derivative is not None and old.derivative is not None
         step, change = point.y - old.y, point.derivative - old.derivative
-        change = jnp.where(step != 0, change, 0) if problem.bounded else change
+        change = change if problem.box is None else mask(step != 0, change)
         unit = normaliser(jnp.abs(change).sum())
         step, change = step * unit, change * unit
         curvature = dot(step, change)
-        convex = accept & (
-            curvature > 4 * problem.epsilon * dot(jnp.abs(step), jnp.abs(change))
-        )
-        harmless = jnp.ones_like(step)
+        noise = FEW_ROUNDINGS * problem.epsilon * dot(jnp.abs(step), jnp.abs(change))
+        convex, harmless = accept & (curvature > noise), jnp.ones_like(step)
         step, change = select(convex, (step, change), (harmless, harmless))
         secant = Secant(step, change, jnp.where(convex, curvature, len(step)))
         memory = select(
-            convex, self.learn(course.memory, secant, course.fresh), course.memory
+            convex, self.learn(line.memory, secant, line.fresh), line.memory
         )
-        return memory, course.fresh & ~convex
+        return memory, line.fresh & ~convex
 
-    def _restarted(self, problem: Problem, y: Vector, extent: Vector) -> Any:
-        """A stall may come from unknowns of very different sizes: try their units."""
-        size = jnp.where(y != 0, jnp.abs(y), extent)
-        size = jnp.maximum(divide(size, size.max(), 1), problem.epsilon**2)
-        return self.forget(jnp.square(jnp.where(extent > 0, size, 1)))
+    def restart(
+        self, context: Context, track: Track, own: _State
+    ) -> tuple[Vector, _State]:
+        # A stall may come from unknowns of very different sizes: try their units.
+        y, typical = track.best.y, track.typical
+        size = jnp.where(y != 0, jnp.abs(y), typical)
+        size = jnp.maximum(divide(size, size.max(), 1), context.problem.epsilon**2)
+        memory = self.forget(jnp.square(jnp.where(typical > 0, size, 1)))
+        line = self._new_line(context, own.point, memory, jnp.asarray(True))
+        state = _State(own.point, line, own.progress._replace(idle=count()))
+        return own.point.y + line.direction, state
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _State
-    ) -> tuple[Proposal, _State]:
-        problem, tolerance, old = context.problem, context.tolerance, state.point
-        seen, before = lax.stop_gradient((point, old))
+    def move(
+        self, context: Context, point: Point, finite: Flag, track: Track, own: _State
+    ) -> tuple[Move, _State]:
+        problem, (seen, fixed) = context.problem, lax.stop_gradient((point, own))
         accept, gave_up, search, clipped = self._search(
-            context, seen, finite, lax.stop_gradient(state)
+            problem, seen, finite, track.first_objective, fixed
         )
-        searching = ~state.first & ~state.probing
-        accept, gave_up = once(accept & searching), gave_up & searching
-        accepted = accept | state.first & finite
-        current = select(accepted, point, old)
-        y, value, gradient = _held(problem, current)
-        extent = jnp.maximum(state.extent, jnp.abs(y))
+        accept = once(accept & ~track.first)
+        accepted = accept | track.first & finite
+        current = select(accepted, point, own.point)
+        remembered = self._remember(problem, own.point, point, own.line, accept)
+        line = self._new_line(context, current, *remembered)
+        line = select(accepted, line, own.line._replace(search=search))
+        trial = problem.project(current.y + line.search.length * line.direction)
 
-        memory, fresh = self._remember(problem, old, point, state.course, accept)
-        memory = when(
-            state.probing, lambda: self._restarted(problem, y, extent), memory
+        fell = (
+            fixed.point.value - seen.value
+            > MANY_ROUNDINGS * problem.epsilon * jnp.abs(seen.value)
         )
-        course = select(
-            accepted | state.probing,
-            self._set_course(context, current, memory, fresh | state.probing),
-            state.course._replace(search=search),
+        progress, gained = _count_progress(
+            context, track, own.progress, seen.y - fixed.point.y, fell, line.error
         )
-        trial = problem.project(current.y + course.search.length * course.direction)
-
-        assert seen.derivative is not None and before.derivative is not None
-        step, change = seen.y - before.y, seen.derivative - before.derivative
-        measured = state.sensitivity.after(change, tolerance.error(step, y))
-        sensitivity = select(accept, measured, state.sensitivity)
-        settled = accept & (jnp.maximum(course.error, state.course.error) <= 1)
-        converged = settled & (sensitivity.error(gradient) <= 1)
-        converged |= accepted & (gradient == 0).all()
-        if problem.seeks_zero:
-            converged &= reaches_zero(value, gradient, tolerance.at(y))
-
-        creeping = (jnp.abs(step) <= tolerance.rounding(y, extent)).all()
-        fell = before.value - value > 64 * problem.epsilon * jnp.abs(value)
-        fell &= accept & ~creeping
-        progress = fell | accept & (course.error < state.least_error / 2)
-        searches = bump(state.searches, accept)
-        wasted = jnp.where(creeping, 3 + searches // 8, 1)
-        idle = bump(state.idle, jnp.where(accept & ~clipped, wasted, 0))
-        idle = jnp.where(progress | state.probing, 0, idle)
-        stuck = gave_up | (trial == y).all() | ~(course.search.slope < 0)
-        new = _State(
-            point=current,
-            course=course,
-            sensitivity=sensitivity,
-            first_value=jnp.where(state.first, value, state.first_value),
-            least_error=jnp.minimum(state.least_error, course.error),
-            extent=extent,
-            searches=searches,
-            idle=idle,
-            first=jnp.asarray(False),
-            probing=stuck | (idle >= 6 + searches // 4),
-            restarted=state.probing | state.restarted & ~fell,
+        progress = select(accept & (gained | ~clipped), progress, own.progress)
+        stuck = (
+            gave_up & ~track.first
+            | (trial == current.y).all()
+            | ~(line.search.slope < 0)
         )
-
-        sunk = has_run_away(value[None]) & (value < 0) | jnp.isneginf(seen.value)
-        code = outcome(
-            (state.first & ~finite, RESULTS.nonfinite_input),
-            (converged, RESULTS.successful),
-            (has_run_away(y) | sunk, RESULTS.nonlinear_divergence),
+        stuck |= progress.idle >= _PATIENCE + progress.searches // 4
+        diverging = overflows_soon(current.y) | overflows_soon(
+            jnp.minimum(current.value, 0)
         )
-        verdict = lambda: _verdict_of_probe(context, state, change, finite)
-        probe = lambda: probe_point(problem, y, -gradient, _loose(context, new))
-        trial, code = (
-            when(new.probing, probe, trial),
-            when(state.probing, verdict, code),
+        move = Move(
+            trial,
+            accepted,
+            line.error,
+            stuck,
+            diverging | jnp.isneginf(seen.value),
+            accept & gained,
         )
-        return Proposal(trial, accepted, code), new
+        return move, _State(current, line, progress)

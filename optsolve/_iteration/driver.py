@@ -1,7 +1,7 @@
 """The driver: it evaluates, counts, keeps the answer, and moves from stage to stage."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from optsolve._batching.control import if_any, select, while_loop
+from optsolve._batching.control import any_lane, if_any, select, when, while_loop
 from optsolve._batching.scheduled import scheduled
 from optsolve._iteration.checkpointed import checkpointed_loop
-from optsolve._iteration.method import Context, Method, Stage
+from optsolve._iteration.convergence import SUCCESS_AT_KINK, is_long, judge
+from optsolve._iteration.method import Context, Method, Proposal, Stage
 from optsolve._jax.fusion import once
 from optsolve._linear.vectors import Flag, Scalar, Vector, all_finite, bump, count, norm
 from optsolve._problem.problem import Point, Problem
@@ -20,12 +21,8 @@ from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
 
 _WAITING = np.int32(-2)
 OUT_OF_STEPS = to_code(RESULTS.nonlinear_max_steps_reached)
-_RETRY = np.array(
-    [
-        to_code(getattr(RESULTS, name))
-        for name in ("stalled", "singular", "nonfinite", "nonlinear_divergence")
-    ]
-)
+_DIVERGED = to_code(RESULTS.nonlinear_divergence)
+_RETRY = [to_code(x) for x in (RESULTS.stalled, RESULTS.singular, RESULTS.nonfinite)]
 
 Observer = Callable[[Int[Array, ""], Scalar], None]
 
@@ -59,6 +56,7 @@ class Finished(NamedTuple):
     code: Int[Array, ""]
     run: Run
     history: History | None
+    at_kink: Any = False
 
 
 class _Carry(NamedTuple):
@@ -96,39 +94,107 @@ def _evaluate_differentiably(
     return answer, point._replace(y=jnp.where(all_finite(y), y, fallback)), finite
 
 
-def _pass(
-    context: Context,
-    method: Method,
-    observe: Observer | None,
-    before: Any,
-    carry: _Carry,
-) -> _Carry:
-    problem, attempt = context.problem, carry.attempt
-    if context.unrolled:
-        seen = _evaluate_differentiably(
-            problem, method, attempt.trial, attempt.answer.y
+class _Quick(NamedTuple):
+    """A pass without safeguards, and the evaluation in case it needs them."""
+
+    seen: tuple[Answer, Point, Flag]
+    fine: Flag
+    after: _Carry
+
+
+class _Loop(NamedTuple):
+    """The body of a stage's loop."""
+
+    context: Context
+    method: Method
+    observe: Observer | None
+    before: Int[Array, ""]  # evaluations made by earlier stages
+    keep_going: Callable[[_Carry], Flag]
+
+    @property
+    def nests(self) -> bool:
+        """Whether quick passes get a loop of their own."""
+        plain = not self.context.unrolled and self.observe is None
+        return plain and self.method.has_quick_pass(self.context.problem)
+
+    def evaluate(self, attempt: _Attempt) -> tuple[Answer, Point, Flag]:
+        problem = self.context.problem
+        if self.context.unrolled:
+            return _evaluate_differentiably(
+                problem, self.method, attempt.trial, attempt.answer.y
+            )
+        return _evaluate(problem, self.method, attempt.trial)
+
+    def record(
+        self, carry: _Carry, answer: Answer, proposal: Proposal, state: Any
+    ) -> _Carry:
+        problem, attempt, history = self.context.problem, carry.attempt, carry.history
+        answer = select(
+            proposal.accepted | (attempt.evaluations == 0), answer, attempt.answer
         )
-    else:
-        seen = _evaluate(problem, method, attempt.trial)
-    answer, point, finite = seen
-    proposal, state = method.advance(context, point, finite, attempt.state)
-    answer = select(
-        proposal.accepted | (attempt.evaluations == 0), answer, attempt.answer
-    )
-    history, index = carry.history, before + attempt.evaluations
-    if history is not None:
-        entry = problem.objective(answer.value), norm(answer.y - attempt.answer.y)
-        history = History(
-            *(h.at[index].set(x) for h, x in zip(history, entry, strict=True))
+        if history is not None:
+            entry = problem.objective(answer.value), norm(answer.y - attempt.answer.y)
+            index = self.before + attempt.evaluations
+            history = History(
+                *(h.at[index].set(x) for h, x in zip(history, entry, strict=True))
+            )
+        jacobians = bump(carry.jacobians, proposal.jacobians) + int(
+            self.method.wants_derivative(problem)
         )
-    if observe is not None:
-        observe(index, problem.objective(answer.value))
-    jacobians = bump(carry.jacobians, proposal.jacobians) + int(
-        point.derivative is not None
-    )
-    trial = problem.project(proposal.trial)
-    attempt = _Attempt(trial, state, answer, proposal.code, attempt.evaluations + 1)
-    return _Carry(attempt, jacobians, history)
+        trial, code = problem.project(proposal.trial), judge(proposal.evidence)
+        return _Carry(
+            _Attempt(trial, state, answer, code, attempt.evaluations + 1),
+            jacobians,
+            history,
+        )
+
+    def advance(self, carry: _Carry, seen: tuple[Answer, Point, Flag]) -> _Carry:
+        answer, point, finite = seen
+        context = self.context._replace(running=carry.attempt.code == RUNNING)
+        return self.record(
+            carry,
+            answer,
+            *self.method.advance(context, point, finite, carry.attempt.state),
+        )
+
+    def quick_pass(self, carry: _Carry) -> _Quick:
+        seen = answer, point, _ = self.evaluate(carry.attempt)
+        fine, *reply = self.method.quick_pass(self.context, point, carry.attempt.state)
+        after = self.record(carry, answer, *reply)
+        # An evaluation that is left to `advance` is counted there.
+        attempt = after.attempt._replace(
+            code=jnp.where(fine, after.attempt.code, carry.attempt.code),
+            evaluations=bump(carry.attempt.evaluations, fine),
+        )
+        return _Quick(
+            seen, fine, _Carry(attempt, bump(carry.jacobians, fine), after.history)
+        )
+
+    def quick_passes(self, carry: _Carry) -> _Quick:
+        """Their own loop carries none of the state that they leave alone."""
+        if not self.nests:
+            return self.quick_pass(carry)
+        (y, value, _), yes = carry.attempt.answer, jnp.asarray(True)
+        point = Point(y, value, jnp.zeros((len(value), len(y)), y.dtype))
+        return while_loop(
+            lambda last: last.fine & self.keep_going(last.after),
+            lambda last: self.quick_pass(last.after),
+            _Quick((carry.attempt.answer, point, yes), yes, carry),
+            like=self.context.problem,
+        )
+
+    def __call__(self, carry: _Carry) -> _Carry:
+        index = self.before + carry.attempt.evaluations
+        if self.method.has_quick_pass(self.context.problem):
+            seen, fine, carry = self.quick_passes(carry)
+            carry = when(~fine, partial(self.advance, carry, seen), carry)
+        else:
+            carry = self.advance(carry, self.evaluate(carry.attempt))
+        if self.observe is not None:
+            self.observe(
+                index, self.context.problem.objective(carry.attempt.answer.value)
+            )
+        return carry
 
 
 def _blank_answer(problem: Problem, y: Vector) -> Answer:
@@ -150,10 +216,6 @@ def _begin(context: Context, method: Method, y: Vector, code: Any) -> _Attempt:
     return _Attempt(
         context.problem.project(trial), state, answer, jnp.asarray(code), count()
     )
-
-
-def _level(problem: Problem, answer: Answer) -> Scalar:
-    return answer.value[0] if problem.kind == "minimum" else norm(answer.value)
 
 
 class _Standing(NamedTuple):
@@ -183,14 +245,16 @@ def _iterate(
         go = go if budget is None else go & (before + done < budget)
         return go if most is None else go & (done < most)
 
-    body = partial(_pass, context, stage.method, limits.observe, before)
+    body = _Loop(context, stage.method, limits.observe, before, keep_going)
     carry = _Carry(start, so_far.jacobians, so_far.history)
     if context.unrolled:
         assert budget is not None
         carry = checkpointed_loop(keep_going, body, carry, budget, context.unrolled)
     else:
         like = context.problem, context.tolerance
-        carry = while_loop(keep_going, body, carry, like)
+        # Quick passes leave a finished lane alone, so their caller need not mask it.
+        go = (lambda carry: any_lane(keep_going(carry))) if body.nests else keep_going
+        carry = while_loop(go, body, carry, like)
     attempt, code = carry.attempt, carry.attempt.code
     if most is not None:
         tired = (code == RUNNING) & (attempt.evaluations >= most)
@@ -198,6 +262,25 @@ def _iterate(
     return _Standing(
         attempt.answer, code, before + attempt.evaluations, *carry[1:]
     ), attempt
+
+
+def _is_wanted(stage: Stage, code: Int[Array, ""]) -> Flag:
+    # From a point that has run away, another method could only run further.
+    after = _RETRY + [_DIVERGED] * stage.restart + [SUCCESS] * stage.second_opinion
+    return reduce(jnp.logical_or, [code == other for other in after])
+
+
+def _better(problem: Problem, old: _Standing, new: _Standing) -> _Standing:
+    """`new`, with the answer and the verdict of whichever stage did better."""
+    merits = [problem.optimality.merit(x.best.value) for x in (new, old)]
+    lower = (merits[0] <= merits[1]) & (new.code != to_code(RESULTS.nonfinite_input))
+    # Only a lower point some way off, as beyond a saddle, overturns a success.
+    overturned = lower & is_long(problem, new.best.y - old.best.y, old.best.y)
+    stands = (old.code == SUCCESS) & ~overturned
+    better = (new.code == SUCCESS) | (new.code == SUCCESS_AT_KINK) | lower & ~stands
+    # The verdict describes the point returned, unless more steps could help.
+    code = jnp.where(better | (new.code == RUNNING) & ~stands, new.code, old.code)
+    return new._replace(best=select(better, new.best, old.best), code=code)
 
 
 def _fall_back(
@@ -208,7 +291,7 @@ def _fall_back(
     saved: _Attempt | None,
 ) -> tuple[_Standing, _Attempt]:
     """Run a later stage if those before it failed, and keep the better outcome."""
-    problem, wanted = context.problem, jnp.isin(so_far.code, _RETRY)
+    wanted = _is_wanted(stage, so_far.code)
     y = context.y0 if stage.restart else so_far.best.y
     begin = partial(_begin, context, stage.method, y)
 
@@ -217,13 +300,8 @@ def _fall_back(
         if saved is not None:
             start = select(saved.code == _WAITING, start, saved)
         new, attempt = _iterate(context, stage, limits, so_far, start)
-        lower = _level(problem, new.best) <= _level(problem, so_far.best)
-        lower &= new.code != to_code(RESULTS.nonfinite_input)
-        better = (new.code == SUCCESS) | lower
-        # The verdict describes the point returned, unless more steps could help.
-        code = jnp.where(better | (new.code == RUNNING), new.code, so_far.code)
-        best = select(better, new.best, so_far.best)
-        return new._replace(best=best, code=code), attempt
+        better = _better(context.problem, so_far, new)
+        return select(wanted, better, so_far), attempt
 
     if context.unrolled:
         return run()
@@ -270,4 +348,6 @@ def drive(
     best, code, used, jacobians, records = standing
     total = used if resume is None else used + resume.evaluations
     run = Run(tuple(attempts), total, jacobians)
-    return Finished(best, jnp.where(code == RUNNING, OUT_OF_STEPS, code), run, records)
+    at_kink = code == SUCCESS_AT_KINK
+    code = jnp.where(code == RUNNING, OUT_OF_STEPS, jnp.where(at_kink, SUCCESS, code))
+    return Finished(best, code, run, records, at_kink)

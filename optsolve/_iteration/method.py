@@ -8,12 +8,14 @@ import equinox as eqx
 import jax
 import lineax as lx
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import PyTree
 
-from optsolve._iteration.convergence import Tolerance
+from optsolve._iteration.convergence import Evidence
+from optsolve._iteration.tolerance import Tolerance
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import Flag, Scalar, Vector
-from optsolve._problem.problem import Kind, Point, Problem
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
 
 
 class Context(NamedTuple):
@@ -23,6 +25,8 @@ class Context(NamedTuple):
     host: Callable[[Callable[..., Any], Vector], Vector]  # runs an outside solver
     bracket: tuple[Vector, Vector] | None  # the bounds, even if a method may leave them
     unrolled: int = 0  # checkpoints per level, if the iterations are differentiated
+    # In a batch a finished lane is still told values. It should start no costly branch.
+    running: Any = True
 
 
 class Proposal(NamedTuple):
@@ -30,7 +34,7 @@ class Proposal(NamedTuple):
 
     trial: Vector  # where to evaluate next
     accepted: Flag  # whether the point just evaluated is now the answer so far
-    code: Int[Array, ""]  # `RUNNING`, or the verdict on that answer
+    evidence: Evidence  # about that answer
     jacobians: Any = 0  # how many the solver took for itself
 
 
@@ -38,6 +42,7 @@ class Stage(NamedTuple):
     method: "Method"
     restart: bool = False  # from `y0`, not from the best point so far
     most_steps: int | None = None  # before the next stage takes over
+    second_opinion: bool = False  # whether it also runs after a success, to look lower
 
 
 def check_non_negative(owner: str, name: str, value: Any) -> None:
@@ -77,7 +82,7 @@ class Method(Solver):
     """One algorithm, as a state machine: it is told a value and asks for the next.
 
     The driver evaluates the function, keeps trial points within the bounds, counts, and
-    remembers the answer. A state holds arrays only.
+    remembers the answer. A method never judges it. A state holds arrays only.
     """
 
     kind: eqx.AbstractClassVar[Kind]
@@ -110,6 +115,19 @@ class Method(Solver):
     def krylov(self, problem: Problem) -> tuple[lx.AbstractLinearSolver, bool] | None:
         """Its iterative linear solver, and whether that solves the normal equations."""
         return None
+
+    def has_quick_pass(self, problem: Problem) -> bool:
+        return False
+
+    def quick_pass(
+        self, context: Context, point: Point, state: Any
+    ) -> tuple[Flag, Proposal, Any]:
+        """Whether the evaluation needs no safeguard, and the reply to it. If not, the
+        reply must accept nothing, and leave the state fit for `advance`.
+
+        The driver repeats it in a loop of its own, and leaves the rest to `advance`.
+        """
+        raise TypeError(f"`{type(self).__name__}` has no quick pass.")
 
     @abc.abstractmethod
     def start(self, context: Context, y: Vector) -> tuple[Vector, Any]:

@@ -1,10 +1,12 @@
-"""The trust-region loop: accept or reject, resize, and decide when to stop.
+"""The trust region: accept or reject a step, resize, and notice a lack of progress.
 
-A method supplies only the local model and the step to take when the Newton step is too
-long.
+A method supplies only the local model, and the step to take when the Newton step is too
+long. A small square system starts with no region at all. A quick pass takes the Newton
+step, or backtracks along it, and the safeguards begin only where that will not do.
 """
 
 import abc
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +15,20 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from optsolve._batching.control import select, when
-from optsolve._iteration.convergence import (
-    PROGRESS_TO_ROOT,
-    ROOT_CUT,
-    ROOT_MARGIN,
-    corrections_fit,
+from optsolve._iteration import convergence
+from optsolve._iteration.acceptance import (
+    ACCEPTABLE,
+    POOR,
+    Comparison,
+    Outcome,
+    Step,
+    compare,
+    next_radius,
+    refine,
 )
+from optsolve._iteration.convergence import PROGRESS_TO_ROOT, Evidence, Past, Travel
 from optsolve._iteration.method import Context, Method, Proposal
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Scalar,
@@ -27,74 +36,66 @@ from optsolve._linear.vectors import (
     all_finite,
     bump,
     count,
-    divide,
-    largest,
+    dot,
     length,
 )
-from optsolve._models.model import Model, Modeller
+from optsolve._models.model import Linearisation, Model, without_zeros
+from optsolve._models.steps import Region
 from optsolve._problem.problem import Point, Problem
-from optsolve._solution import RESULTS, RUNNING, outcome
+from optsolve._solution import RESULTS, to_code
 
-# Ratios of the actual decrease to the predicted one.
-_ACCEPTABLE, _POOR, _GOOD = 1e-4, 0.25, 0.75
-_CLOSE, _EXACT = 1e-3, 1e-9  # distances of that ratio from 1
 # Steps without progress before giving up, in general and at the rounding floor.
 _PATIENCE, _PATIENCE_AT_FLOOR = 12, 3
+_MOST_RETREATS = 3  # along Newton steps, before it is worth bending them
+_CLOSER = 0.9  # a Newton correction that shrinks to this share is progress
+_OVERHANG = 1.1  # a Newton step may exceed the radius by this factor, as in MINPACK
 
 
-class _Step(NamedTuple):
-    """The step under trial."""
-
-    predicted: Scalar
-    slope: Scalar
-    length: Scalar
-    damping: Scalar
-    full: Flag  # whether it is the undamped Newton step
+class _Safeguards(NamedTuple):
+    step: Step  # under trial
+    radius: Scalar  # infinite until there is a region
+    past: Past
+    least_distance: Scalar
+    idle: Int[Array, ""]  # steps since the last real progress
+    on_kink: Flag
 
 
 class _State(NamedTuple):
-    model: Model
-    step: _Step
-    radius: Scalar
-    error: Scalar  # at `model.y`, in tolerances
-    least_distance: Scalar
-    first_level: Scalar
-    extent: Vector
-    idle: Int[Array, ""]  # steps since the last real progress
-    stale: Flag  # whether the model's Jacobian is from an earlier point
+    here: Linearisation  # at the accepted point; all zeros before the first
+    error: Scalar  # the size of its Newton step, in tolerances
+    stale: Flag  # whether its Jacobian is from an earlier point
     first: Flag
+    travel: tuple[Travel, Vector] | None  # with the optimality condition at `here`
+    share: Scalar  # of the Newton step that a quick pass is trying
+    retreats: Int[Array, ""]  # that quick passes have made
+    safeguards: _Safeguards
 
 
-class _Judged(NamedTuple):
-    model: Model  # the one to go on with
-    ratio: Scalar
-    unresolved: Flag  # whether the function's own rounding hid the step
+class _Trial(NamedTuple):
+    """The point just evaluated."""
+
+    there: Linearisation  # at the accepted point instead, if only a Jacobian was due
+    comparison: Comparison
+    condition: Array  # the residual, or a minimiser's projected gradient
+    refreshed: Flag  # whether a Jacobian was taken for it
 
 
-def _resized(state: _State, ratio: Scalar) -> Scalar:
-    step = state.step
-    # The minimum of the parabola through the two values and the first slope.
-    shrink = step.slope / (2 * (step.slope - ratio * step.predicted))
-    # Against a steep wall the parabola is too timid, unless the overshoot was wild.
-    shrink = jnp.where(shrink > 1e-3, jnp.clip(shrink, 0.25, 0.5), 0.1)
-    miss = jnp.where(step.full, 1, jnp.abs(ratio - 1))
-    grown = step.length * jnp.where(miss < _CLOSE, 8, jnp.full_like(miss, 2))
-    grown = jnp.where(miss < _EXACT, 128 * grown, grown)
-    grown = jnp.where(step.full | (ratio > _GOOD), grown, state.radius)
-    # A poor step from an old Jacobian says nothing about the region.
-    shrunk = jnp.where(state.stale, state.radius, shrink * step.length)
-    return jnp.where(ratio < _POOR, shrunk, jnp.maximum(grown, state.radius))
+def _like(template: Linearisation, here: Linearisation) -> Linearisation:
+    """`here`, without the fields that `template` leaves for later."""
+    return Linearisation(
+        *(None if a is None else b for a, b in zip(template, here, strict=True))
+    )
 
 
 class TrustRegionMethod(Method):
     @abc.abstractmethod
-    def modeller(self, problem: Problem) -> Modeller: ...
+    def model(self, problem: Problem, differentiable: bool = False) -> Model: ...
 
     @abc.abstractmethod
     def restricted_step(
-        self, context: Context, model: Model, radius: Scalar, damping: Scalar
+        self, model: Model, here: Linearisation, region: Region
     ) -> tuple[Vector, Scalar]:
-        """A step of about this length, and its damping. `damping` is a first guess."""
+        """A step to about the edge of the region, and its damping."""
 
     def reuse_below(self, problem: Problem) -> float:
         """Keep the Jacobian while each step cuts the residual by this factor."""
@@ -103,204 +104,310 @@ class TrustRegionMethod(Method):
     def first_damping(self) -> Any:
         return 0.0
 
+    def sufficient_cut(self, share: Scalar) -> Any:
+        """What may be left of the residual, after this share of a Newton step."""
+        return 1 - POOR * share
+
+    def has_quick_pass(self, problem: Problem) -> bool:
+        square = self.model(problem).is_square and problem.box is None
+        return square and self.wants_derivative(problem)
+
     def checks_finiteness(self) -> bool:
         return True
 
     def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
-        problem = context.problem
+        problem, model = context.problem, self.model(context.problem)
         zero, no = jnp.zeros((), y.dtype), jnp.asarray(False)
         value = zero if self.kind == "minimum" else jnp.zeros(problem.outputs, y.dtype)
-        point = Point(y, value, None)
-        if self.wants_derivative(problem):
-            point = Point(y, value, jnp.zeros((*value.shape, len(y)), y.dtype))
-        shapes = jax.eval_shape(lambda: self.modeller(problem).linearise(point, None))
-        return y, _State(
-            model=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
-            step=_Step(zero, zero, zero, zero + self.first_damping(), no),
-            radius=zero,
-            error=zero,
-            least_distance=zero + jnp.inf,
-            first_level=zero,
-            extent=jnp.maximum(jnp.abs(y), jnp.abs(context.y0)),
-            idle=count(),
-            stale=no,
-            first=~no,
+        derivative = jnp.zeros((*value.shape, len(y)), y.dtype)
+        point = Point(y, value, derivative if self.wants_derivative(problem) else None)
+        shapes = jax.eval_shape(lambda: model.linearise(point, None))
+        here = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        # A root's rounding error does not grow with `y` as these conditions' does.
+        may_run_away = problem.kind == "fixed_point" or not model.of_residuals
+        past = Past(
+            zero, jnp.maximum(jnp.abs(y), jnp.abs(context.y0)), jnp.zeros_like(y)
+        )
+        step = Step(zero + 1, zero + 2, zero, zero + self.first_damping(), ~no)
+        safeguards = _Safeguards(
+            step, zero + jnp.inf, past, zero + jnp.inf, count(), no
+        )
+        travel = (Travel.begin(y), jnp.zeros_like(y)) if may_run_away else None
+        return y, _State(here, zero, no, ~no, travel, zero + 1, count(), safeguards)
+
+    def _look(self, model: Model, point: Point, finite: Flag, state: _State) -> _Trial:
+        """Compare the trial with the accepted point, and linearise if promising."""
+        old, step, limit = (
+            state.here,
+            state.safeguards.step,
+            self.reuse_below(model.problem),
+        )
+        comparison = compare(model, old, step, point, finite, state.first)
+        condition = (
+            point.value
+            if model.of_residuals
+            else model.problem.projected(point.y, point.derivative)
+        )  # pyright: ignore[reportArgumentType]
+        trial = partial(
+            _Trial, comparison=comparison, condition=lax.stop_gradient(condition)
+        )
+        if point.derivative is not None and model.of_residuals:
+            return trial(model.linearise(point, old), refreshed=jnp.asarray(False))
+        refresh = promising = comparison.is_promising(
+            model, old, step, state.safeguards.past
+        )
+        otherwise = old
+        if limit:
+            reuse = promising & ~state.first & (comparison.merit <= limit * old.merit)
+            refresh = ~reuse & (promising | state.stale)
+            otherwise = when(reuse, lambda: model.reuse(point, old), old)
+            point = select(promising, point, Point(old.y, old.data.residual, None))
+        return trial(
+            when(refresh, lambda: model.linearise(point, old), otherwise),
+            refreshed=refresh,
         )
 
-    def _judge(
-        self, problem: Problem, point: Point, finite: Flag, state: _State, level: Scalar
-    ) -> tuple[_Judged, Flag]:
-        """What to make of the trial, and whether that took a new Jacobian."""
-        modeller, old, step = self.modeller(problem), state.model, state.step
-        actual = lax.stop_gradient(modeller.decrease(old, level))
-        hopeful = finite & (step.predicted > 0)
-        ratio = jnp.where(hopeful, actual / step.predicted, -jnp.inf)
-        ratio = jnp.where(state.first & finite, 1, ratio)
-        faint = modeller.faint(old, state.first_level)
-        by_slope = hopeful & (step.predicted <= faint) & (jnp.abs(actual) <= faint)
-        unchanged = finite & (level == old.level) & (step.predicted > 0.01)
-        unchanged &= ~state.stale
-        promising = finite & ((ratio > _ACCEPTABLE) | by_slope | unchanged)
-        judged, at, refresh = _Judged(old, ratio, jnp.asarray(False)), point, promising
-
-        if limit := self.reuse_below(problem):
-            reuse = promising & ~state.first & (level <= limit * old.level)
-            reused = when(reuse, lambda: modeller.reuse(point, old), old)
-            judged = judged._replace(model=reused)
-            at = select(promising, point, Point(old.y, old.data.residual, None))
-            refresh = ~reuse & (promising | state.stale)
-
-        def by_slopes(new: Model) -> tuple[Scalar, Flag]:
-            slope = lax.stop_gradient(modeller.slope(new, point.y - old.y, old))
-            # The trapezoid rule gives the decrease without subtracting two costs.
-            better = (step.slope + slope) / (2 * step.predicted)
-            if modeller.seeks_zero:
-                # One equation's rounding can hide the rest; corrections still show.
-                closer = modeller.distance(new) < modeller.distance(old)
-                better = jnp.where(old.noise >= 1, closer.astype(better.dtype), better)
-            # The same value and the same slope, where the model promised much less.
-            hidden = unchanged & (jnp.abs(slope - step.slope) <= 0.01 * step.slope)
-            return jnp.where(by_slope, better, ratio), hidden
-
-        def relinearise() -> _Judged:
-            before = judged.model
-            new = modeller.linearise(at, before)
-            plain = ratio, judged.unresolved
-            better, hidden = when(by_slope | unchanged, lambda: by_slopes(new), plain)
-            better = jnp.where(promising & ~new.finite, -jnp.inf, better)
-            keep = better > _ACCEPTABLE
-            keep = keep | ~promising & state.stale if limit else keep
-            if point.derivative is None:
-                return _Judged(select(keep, new, before), better, hidden)
-            # Branching lets a small solve start its next step before this is judged.
-            return _Judged(when(keep, lambda: new, before), better, hidden)
-
-        if point.derivative is not None and self.kind != "minimum":
-            return relinearise(), jnp.asarray(False)
-        return when(refresh, relinearise, judged), refresh
+    def quick_pass(
+        self, context: Context, point: Point, state: _State
+    ) -> tuple[Flag, Proposal, _State]:
+        model, old = self.model(context.problem, context.unrolled > 0), state.here
+        there = model.linearise(point, old)
+        fell = (
+            state.first
+            | there.solved
+            | (there.merit < self.sufficient_cut(state.share) * old.merit)
+        )
+        fell &= there.finite
+        regular = all_finite(there.newton) & ~there.underflowing
+        may_retreat = ~state.first & (state.retreats < _MOST_RETREATS)
+        fine = jnp.where(fell, regular, may_retreat) & jnp.isinf(
+            state.safeguards.radius
+        )
+        fine, accepted = once((fine, fine & fell))
+        here = select(accepted, there, old)
+        new = _moved_to(context, model, state, here, point.value, accepted)._replace(
+            first=state.first & ~fine,
+            share=jnp.where(accepted, 1, POOR * state.share),
+            retreats=bump(state.retreats, ~accepted),
+        )
+        errors = state.error, once(new.error)
+        error = once(
+            convergence.newton_error(model, here, old, errors, state.share == 1)
+        )
+        evidence = Evidence(
+            error, diverging=(error <= 1) & _ran_away(context, model, new, here)
+        )
+        return fine, Proposal(here.y + new.share * here.newton, accepted, evidence), new
 
     def _propose(
-        self, context: Context, model: Model, radius: Scalar, damping: Scalar
-    ) -> tuple[Vector, _Step]:
-        problem, modeller = context.problem, self.modeller(context.problem)
+        self, model: Model, here: Linearisation, region: Region
+    ) -> tuple[Vector, Step]:
+        problem, (radius, scale, damping) = model.problem, region
+        share_of_radius = lambda step: length(step * (scale * (1 / radius)))
+        share = share_of_radius(here.newton)
+        full, decrement = share <= _OVERHANG, lax.stop_gradient(here.decrement)
+        shorten = lambda: self.restricted_step(model, here, region)
 
-        def share_of_radius(step: Vector) -> Scalar:
-            return length(step * (model.scale * (1 / radius)))
-
-        share = share_of_radius(model.newton)
-        full, decrement = share <= 1.1, lax.stop_gradient(model.decrement)
-
-        def restrict() -> tuple[Vector, _Step]:
-            shorten = lambda: self.restricted_step(context, model, radius, damping)
-            step, used = (
-                when(~full, shorten, (model.newton, damping))
-                if problem.bounded
-                else shorten()
-            )
+        def measured(step: Vector, damping: Scalar) -> tuple[Vector, Step]:
             share = share_of_radius(step)
-            trial = problem.project(model.y + jnp.where(jnp.isfinite(share), step, 0))
-            predicted = lax.stop_gradient(modeller.predict(model, trial - model.y))
-            return trial, _Step(*predicted, share * radius, used, full)
+            trial = problem.project(here.y + jnp.where(jnp.isfinite(share), step, 0))
+            predicted = lax.stop_gradient(model.predict(here, trial - here.y))
+            return trial, Step(*predicted, share * radius, damping, full)
 
-        if problem.bounded:  # clipping changes what any step should achieve
-            return restrict()
-        newton = _Step(decrement, 2 * decrement, share * radius, damping, full)
-        return when(~full, restrict, (problem.project(model.y + model.newton), newton))
-
-    def _has_converged(
-        self, context: Context, state: _State, model: Model, error: Scalar
-    ) -> Flag:
-        modeller = self.modeller(context.problem)
-        within = corrections_fit(error, state.error)
-        if not context.problem.seeks_zero:
-            return within & ~modeller.is_blind(model)
-        if not modeller.seeks_zero:
-            allowed = context.tolerance.at(model.y)
-            return within & modeller.is_root(model, allowed, model.level)
-        cut = (model.level < ROOT_CUT * state.model.level) | (state.model.noise >= 1)
-        clear = (error <= ROOT_MARGIN) | (state.error <= 1)
-        return within & state.step.full & cut & clear & (model.decrement > 0.5)
-
-    def _verdict_when_stuck(
-        self, context: Context, state: _State, finite: Flag, unresolved: Flag
-    ) -> Int[Array, ""]:
-        modeller, model = self.modeller(context.problem), lax.stop_gradient(state.model)
-        others = divide(largest(model.lengths * state.extent), model.lengths)
-        loose = context.tolerance.loose(model.y, state.extent, others)
-        blind = modeller.is_blind(model)
-        if context.problem.seeks_zero:
-            passed = modeller.is_root(model, loose, state.first_level)
-            passed |= unresolved & modeller.seeks_zero
-        else:
-            passed = (jnp.abs(model.newton) <= loose).all() | modeller.is_stationary(
-                model
-            )
-        return outcome(
-            (modeller.has_diverged(model), RESULTS.nonlinear_divergence),
-            (passed & ~blind, RESULTS.successful),
-            (~finite, RESULTS.nonfinite),
-            (blind | ~all_finite(model.newton), RESULTS.singular),
-            otherwise=RESULTS.stalled,
-        )
+        if problem.box is not None:  # clipping changes what any step should achieve
+            return measured(*when(~full, shorten, (here.newton, damping)))
+        step = Step(decrement, 2 * decrement, share * radius, damping, full)
+        newton = problem.project(here.y + here.newton), step
+        return when(~full, lambda: measured(*shorten()), newton)
 
     def advance(
         self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Proposal, _State]:
-        problem, first = context.problem, state.first
-        modeller = self.modeller(problem)
-        level = modeller.level(point)
-        finite &= jnp.isfinite(level)
-        judged, refreshed = self._judge(problem, point, finite, state, level)
-        accepted, model = judged.ratio > _ACCEPTABLE, lax.stop_gradient(judged.model)
-
-        def resize() -> Scalar:
-            resized = _resized(state, judged.ratio)
-            return when(first, lambda: modeller.first_radius(model), resized)
-
-        usual = state.step.full & (judged.ratio >= _POOR)
-        radius = when(~usual, resize, jnp.maximum(2 * state.step.length, state.radius))
-        damping = state.step.damping * jnp.where(first, 1, state.radius / radius)
-        trial, step = self._propose(context, judged.model, radius, damping)
-
-        actual = lax.stop_gradient(modeller.decrease(state.model, level))
-        distance = jnp.minimum(modeller.distance(model), state.least_distance)
-        worthwhile = PROGRESS_TO_ROOT if modeller.seeks_zero else 2 * model.noise
-        closer = distance < 0.9 * state.least_distance
-        if modeller.seeks_zero:  # corrections also shrink towards an infinite slope
-            closer &= state.step.full | (model.noise >= 1)
-        progress = (actual > worthwhile) | closer
-        # A rejection is not idle while the region is still large enough to matter.
-        counts = accepted | (
-            state.step.predicted <= modeller.faint(model, state.first_level)
+        model = self.model(context.problem, context.unrolled > 0)
+        trial = self._look(model, point, finite, state)
+        old, guards = model.complete(state.here), state.safeguards
+        there = model.complete(trial.there)
+        found = refine(
+            model,
+            context.tolerance,
+            old,
+            there,
+            guards.step,
+            guards.past,
+            trial.comparison,
+            state.stale,
         )
-        stale = state.stale
-        if self.reuse_below(problem):
-            stale = (stale | accepted) & ~refreshed
-        new = _State(
-            model=judged.model,
-            step=step,
-            radius=radius,
-            error=context.tolerance.error(model.newton, model.y),
-            least_distance=distance,
-            first_level=jnp.where(first, model.level, state.first_level),
-            extent=jnp.maximum(state.extent, jnp.abs(model.y)),
-            idle=jnp.where(first | accepted & progress, 0, bump(state.idle, counts)),
-            stale=stale,
-            first=jnp.asarray(False),
+        accepted = found.ratio > ACCEPTABLE
+        renewed = state.stale & (there.y == old.y).all()
+        here = select(accepted | renewed, there, old)
+        here, on_kink = _at_kink(model, here, (old, there), state, found)
+
+        fixed = lax.stop_gradient(here)
+        past, region = _resize(model, fixed, state, found)
+        target, step = self._propose(model, here, region)
+        distance, idle = _progress(model, old, fixed, region.scale, guards, found)
+        new = _moved_to(context, model, state, here, trial.condition, accepted)
+        if self.reuse_below(model.problem):
+            new = new._replace(stale=(state.stale | accepted) & ~trial.refreshed)
+        new = new._replace(
+            safeguards=_Safeguards(step, region.radius, past, distance, idle, on_kink)
         )
 
-        converged = accepted & self._has_converged(context, state, model, new.error)
-        code = outcome(
-            (first & ~accepted, RESULTS.nonfinite_input),
-            (model.solved | converged, RESULTS.successful),
+        errors = state.error, new.error
+        error = convergence.newton_error(model, fixed, old, errors, guards.step.full)
+        stuck = (target == here.y).all() & ~new.stale | found.unresolved
+        evidence = _evidence(
+            context,
+            model,
+            new,
+            fixed,
+            found,
+            jnp.where(accepted, error, jnp.inf),
+            stuck,
         )
-        patience = jnp.where(
-            model.decrement <= model.noise, _PATIENCE_AT_FLOOR, _PATIENCE
+        evidence = evidence.refusing(state.first & ~accepted, RESULTS.nonfinite_input)
+        return Proposal(target, accepted, evidence.typed(error), trial.refreshed), new
+
+
+def _moved_to(
+    context: Context,
+    model: Model,
+    state: _State,
+    here: Linearisation,
+    condition: Array,
+    accepted: Flag,
+) -> _State:
+    """`state` at `here`. `condition` is the trial's, which is `here` if `accepted`."""
+    travel, y = state.travel, lax.stop_gradient(here.y)
+    if travel is not None:
+        size = jnp.maximum(state.safeguards.past.typical, jnp.abs(y))
+        step = jnp.where(state.first, 0, y - lax.stop_gradient(state.here.y))
+        record = travel[0].after(
+            model.problem, step, travel[1], size, not model.of_residuals
         )
-        stuck = (trial == model.y).all() & ~stale | (new.idle >= patience)
-        stuck |= judged.unresolved | modeller.is_extreme(model)
-        verdict = lambda: self._verdict_when_stuck(
-            context, new, finite, judged.unresolved
+        travel = record, select(accepted, lax.stop_gradient(condition), travel[1])
+    error = context.tolerance.error(here.newton, y)
+    return state._replace(
+        here=_like(state.here, here),
+        error=error,
+        first=jnp.asarray(False),
+        travel=travel,
+    )
+
+
+def _ran_away(
+    context: Context, model: Model, state: _State, here: Linearisation
+) -> Flag:
+    if state.travel is None:
+        return jnp.asarray(False)
+    rounding = model.problem.epsilon
+    if not model.of_residuals:
+        rounding = dot(here.data.rounding * here.data.scale, jnp.abs(here.y))
+    return state.travel[0].ran_away(model.problem, context.y0, here.y, rounding)
+
+
+def _at_kink(
+    model: Model,
+    here: Linearisation,
+    sides: tuple[Linearisation, Linearisation],
+    state: _State,
+    found: Outcome,
+) -> tuple[Linearisation, Flag]:
+    """`here`, turned along any kink between the two sides, and if it is on one."""
+    problem, on_kink = model.problem, state.safeguards.on_kink
+    if problem.seeks_zero or not model.of_residuals:
+        return here, on_kink
+
+    def turned() -> tuple[Linearisation, Flag]:
+        beyond = select(found.ratio > ACCEPTABLE, *sides)
+        matters = convergence.kink_matters(
+            problem, jnp.maximum(*(x.decrement for x in sides))
         )
-        code = when(stuck & (code == RUNNING), verdict, code)
-        return Proposal(trial, accepted, code, refreshed), new
+        left = convergence.is_long(problem, here.y - state.here.y, here.y)
+        along = select(found.at_kink, model.along_kink(here, beyond), here)
+        return along, found.at_kink & matters | on_kink & ~left
+
+    return when(found.at_kink | on_kink, turned, (here, on_kink))
+
+
+def _resize(
+    model: Model, here: Linearisation, state: _State, found: Outcome
+) -> tuple[Past, Region]:
+    step, radius, past, *_ = state.safeguards
+    opening = jnp.isinf(radius)
+    past = Past(
+        jnp.where(opening, here.merit, past.first_merit),
+        jnp.maximum(past.typical, jnp.abs(here.y)),
+        model.region_lengths(here, past.longest),
+    )
+    scale = without_zeros(past.longest)
+
+    def resized() -> Scalar:
+        # A full step that was refused shows where the region should end.
+        newton = length(scale * here.newton)
+        first = model.first_radius(here, scale)
+        refused = ~state.first & ~state.stale & (found.ratio <= ACCEPTABLE)
+        first = jnp.where(refused, jnp.fmin(first, POOR * newton), first)
+        later = next_radius(step, radius, found.ratio, state.stale)
+        # A step along a kink owes nothing to those that tried to cross it.
+        later = jnp.where(found.at_kink, jnp.fmax(later, newton), later)
+        return jnp.where(opening, first, later)
+
+    usual = step.full & (found.ratio >= POOR) & ~opening & ~found.at_kink
+    new = when(~usual, resized, jnp.maximum(2 * step.length, radius))
+    damping = step.damping * jnp.where(opening, 1, radius / new)
+    return past, Region(new, scale, damping)
+
+
+def _progress(
+    model: Model,
+    old: Linearisation,
+    here: Linearisation,
+    scale: Vector,
+    guards: _Safeguards,
+    found: Outcome,
+) -> tuple[Scalar, Int[Array, ""]]:
+    """The least distance from a solution so far, and the steps since real progress."""
+    to_root = model.problem.seeks_zero and model.of_residuals
+    distance = jnp.minimum(model.distance(here, scale), guards.least_distance)
+    closer = distance < _CLOSER * guards.least_distance
+    if to_root:  # corrections also shrink towards an infinite slope
+        closer &= guards.step.full | (here.noise >= 1)
+    worthwhile = PROGRESS_TO_ROOT if to_root else 2 * here.noise
+    accepted = found.ratio > ACCEPTABLE
+    progress = accepted & ((found.actual > worthwhile) | closer)
+    # A rejection is not idle while the region is still large enough to matter.
+    idle = bump(guards.idle, accepted | found.negligible)
+    return distance, jnp.where(progress | jnp.isinf(guards.radius), 0, idle)
+
+
+def _evidence(
+    context: Context,
+    model: Model,
+    state: _State,
+    here: Linearisation,
+    found: Outcome,
+    error: Scalar,
+    stuck: Flag,
+) -> Evidence:
+    guards = state.safeguards
+    patience = jnp.where(here.decrement <= here.noise, _PATIENCE_AT_FLOOR, _PATIENCE)
+    exhausted = stuck | (guards.idle >= patience) | convergence.is_extreme(model, here)
+    to_root = model.problem.seeks_zero and model.of_residuals
+    seen = Evidence(
+        error,
+        at_floor=found.unresolved & to_root,
+        exhausted=exhausted,
+        at_kink=guards.on_kink,
+        failure=jnp.where(
+            found.finite, to_code(RESULTS.stalled), to_code(RESULTS.nonfinite)
+        ),
+    ).typed(error)
+
+    def weighed() -> Evidence:
+        away = seen._replace(diverging=_ran_away(context, model, state, here))
+        return convergence.weigh_linearisation(
+            model, here, guards.past, context.tolerance, context.y0, away
+        )
+
+    return when(exhausted | (error <= 1), lambda: weighed().typed(error), seen)

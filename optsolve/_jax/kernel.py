@@ -41,7 +41,6 @@ _ARITHMETIC = frozenset(
     tan tanh transpose xor next_after square erf erfc erf_inv lgamma digamma sinh cosh
     asin acos atan asinh acosh atanh""".split()  # noqa: SIM905
 )
-_MARKS_LOOPS_ITSELF = jax.__version_info__ >= (0, 12)
 _MARK = "xla_cpu_small_call"
 
 
@@ -140,7 +139,7 @@ def with_native_loops(function: Callable[..., Any], *args: Any) -> Any:
     # A nested solve may yet be batched, and gets this treatment at its own lowering.
     plain = lambda eqn: eqn.primitive.name in CONTROL_FLOW
     inlined = rewrite(expanded(traced.jaxpr), without_library_call, plain)
-    jaxpr = inlined if _MARKS_LOOPS_ITSELF else rewrite(inlined, _wrap_loop, plain)
+    jaxpr = rewrite(inlined, _wrap_loop, plain)
     if jaxpr.effects or jaxpr is inlined:
         return traced.rebuild(evaluate(jaxpr, *traced.params, *args))
     return traced.rebuild(_kernel_p.bind(*traced.params, *args, jaxpr=jaxpr))

@@ -55,7 +55,7 @@ def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
     if any(
         isinstance(v.aval, jax.ref.AbstractRef) for v in (*eqn.invars, *eqn.outvars)
     ):
-        return Modes(True, True)
+        return Modes(False, True)  # as in `jax.jacfwd`, `vmap` would batch its value
     params = eqn.primitive.get_bind_params(eqn.params)
     live = [i for i, v in enumerate(eqn.invars) if moving[i] and _is_inexact(v)]
 

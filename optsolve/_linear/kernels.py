@@ -65,7 +65,7 @@ def lu(matrix: Inexact[Array, "n n"]) -> tuple[Inexact[Array, "n n"], Int[Array,
 
 
 def gauss_jordan(
-    matrix: Inexact[Array, "n n"], vector: Inexact[Array, " n"]
+    matrix: Inexact[Array, "n n"], vector: Inexact[Array, " n"], least_pivot: Any
 ) -> Inexact[Array, " n"]:
     """One solve with partial pivoting, in a single sweep and with no factors kept."""
     index = _indices(len(matrix))
@@ -76,6 +76,7 @@ def gauss_jordan(
         size = jnp.where(waiting, jnp.abs(column), -1)
         chosen = once(lax.argmax(size, 0, np.uint32))
         row, pivot = once(_entry(columns, chosen, 1)), _entry(column, chosen)
+        pivot = jnp.where(pivot == 0, least_pivot, pivot)
         ratio = once(jnp.where(index == chosen, 0, column * (1 / pivot)))
         reduced = columns - row[:, None] * ratio[None]
         return (reduced, waiting & (index != chosen)), (chosen, pivot)

@@ -33,7 +33,7 @@ from optsolve._linear.vectors import (
     tiny,
 )
 
-_LARGEST_DEFERRED = 20  # beyond this, LAPACK's arithmetic repays its call
+_LARGEST_DEFERRED = 32  # beyond this, LAPACK's arithmetic repays its call
 
 
 class _Packed(Factors):
@@ -94,22 +94,26 @@ class _Deferred(Factors):
     matrix: Inexact[Array, "n n"]
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
-        return kernels.gauss_jordan(
-            self.matrix.T if transposed else self.matrix, vector
-        )
+        matrix = self.matrix.T if transposed else self.matrix
+        return kernels.gauss_jordan(matrix, vector, _least_pivot(matrix))
 
 
 def single_use(matrix: Inexact[Array, "n n"]) -> Factors:
-    """The least work for one solve, whose result may not be finite at a zero pivot."""
-    if len(matrix) <= TINY:
-        return _Unrolled(*unrolled.lu(matrix, None))
-    return _Deferred(matrix) if len(matrix) <= _LARGEST_DEFERRED else plain_lu(matrix)
+    """The least work for one solve."""
+    if TINY < len(matrix) <= _LARGEST_DEFERRED:
+        return _Deferred(matrix)
+    return plain_lu(matrix)
+
+
+def _least_pivot(matrix: Inexact[Array, "n n"]) -> Inexact[Array, ""]:
+    """What a zero pivot is lifted to, so that every solve stays finite."""
+    rounding = epsilon(matrix.dtype) * jnp.abs(matrix).sum(0).sum()
+    return (rounding + tiny(matrix.dtype)).astype(matrix.dtype)
 
 
 def plain_lu(matrix: Inexact[Array, "n n"]) -> Factors:
     """Without equilibration, for an iteration that judges each solve by its effect."""
-    least_pivot = epsilon(matrix.dtype) * jnp.abs(matrix).sum(0).sum()
-    least_pivot = (least_pivot + tiny(matrix.dtype)).astype(matrix.dtype)
+    least_pivot = _least_pivot(matrix)
     if len(matrix) <= TINY:
         return _Unrolled(*unrolled.lu(matrix, least_pivot))
     return _Packed.of(matrix, least_pivot)

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Inexact, Int
 
 from optsolve._batching import schedule
-from optsolve._batching.containment import gate, poison, shield
+from optsolve._batching.containment import gate, invalidate, shield
 from optsolve._batching.errors import raise_on_use
 from optsolve._batching.levels import Levels, add_level, lockstep, output_avals
 from optsolve._jax.closure import split_arrays
@@ -208,7 +208,9 @@ def _lane_jvp(
             d_rhs -= multiply(along_null)
     assert d_rhs is not None
     dx = inverse(d_rhs) if along_null is None else inverse(d_rhs) + along_null
-    return solved, poison(dx, ~ok, tangents, _TANGENT_FAILED if plan.throw else None)
+    return solved, invalidate(
+        dx, ~ok, tangents, _TANGENT_FAILED if plan.throw else None
+    )
 
 
 def _jvp(

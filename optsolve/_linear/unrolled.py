@@ -39,7 +39,7 @@ def lu(matrix: Inexact[Array, "n n"], least_pivot: Any) -> tuple[Entries, Entrie
     """The columns of `L` and `U` together, and whether each pair of rows was swapped.
 
     The diagonal holds the reciprocals of the pivots, and a zero pivot is lifted to
-    `least_pivot`, if any. A column of `L` is left in the row order of its own step.
+    `least_pivot`. A column of `L` is left in the row order of its own step.
     """
     size, columns, swaps = len(matrix), entries(matrix.T), []
     zero, one = np.zeros((), matrix.dtype), np.ones((), matrix.dtype)
@@ -48,8 +48,7 @@ def lu(matrix: Inexact[Array, "n n"], least_pivot: Any) -> tuple[Entries, Entrie
             swaps.append(lax.gt(lax.abs(column[i]), lax.abs(column[k])))
             for later in columns[k:]:
                 _swap(swaps[-1], later, i, k)
-        if least_pivot is not None:
-            column[k] = lax.select(lax.eq(column[k], zero), least_pivot, column[k])
+        column[k] = lax.select(lax.eq(column[k], zero), least_pivot, column[k])
         column[k] = lax.div(one, column[k])
         for i in range(k + 1, size):
             column[i] = lax.mul(column[i], column[k])

@@ -6,17 +6,23 @@ from jaxtyping import PyTree
 
 from optsolve._iteration.method import Norm, Solver, Stage
 from optsolve._linear.krylov import default_krylov
-from optsolve._methods.exact_hessian import TrustRegionNewton
 from optsolve._methods.fixed_point import Anderson
-from optsolve._methods.gauss_newton import LevenbergMarquardt
+from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Newton, UndampedNewton
 from optsolve._methods.quasi_newton import BFGS, LBFGS
+from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.problem import Problem
 
-_DENSE_JACOBIAN = 2_000**2
+# The sizes up to which a dense factorisation beats the alternative: operations for a
+# Jacobian, and unknowns for a Hessian and for a fixed point.
+_DENSE_JACOBIAN = 4 * 2_000**3
 _DENSE_HESSIAN = 200
 _DENSE_FIXED_POINT = 32
+# A method that has not converged in about this many steps is unlikely to.
+_FAIR_TRY, _WANDER = 150, 100
+# It also checks a success, since only the Hessian tells a minimum from a saddle.
+_EXACT = Stage(TrustRegionNewton(), second_opinion=True)
 
 
 class Auto(Solver):
@@ -31,16 +37,17 @@ class Auto(Solver):
 
     def stages(self, problem: Problem) -> list[Stage]:
         if not any(problem.modes) and problem.given_jacobian is None:
-            return [
-                Stage(Anderson() if problem.kind == "fixed_point" else NelderMead())
-            ]
+            return (
+                Anderson() if problem.kind == "fixed_point" else NelderMead()
+            ).stages(problem)
         if problem.kind == "minimum":
             return self._for_minimum(problem)
         stages = self._for_residual(problem)
         large = problem.size > _DENSE_FIXED_POINT and not problem.is_sparse
         if problem.kind == "fixed_point" and large:
             newton = next(s for s in stages if isinstance(s.method, Newton))
-            return [Stage(Anderson(), most_steps=150), newton]
+            [anderson] = Anderson().stages(problem)
+            return [anderson._replace(most_steps=_FAIR_TRY), newton]
         return stages
 
     def _for_minimum(self, problem: Problem) -> list[Stage]:
@@ -50,30 +57,27 @@ class Auto(Solver):
             return [Stage(BFGS())]
         return [
             Stage(BFGS(), most_steps=100 + 20 * problem.size),
-            Stage(TrustRegionNewton()),
+            _EXACT,
         ]
 
     def _for_residual(self, problem: Problem) -> list[Stage]:
         square = problem.seeks_zero and problem.size == problem.outputs
-        large = (
-            problem.size**2 * max(problem.outputs, problem.size)
-            > _DENSE_JACOBIAN**1.5 * 4
-        )
+        large = problem.size**2 * max(problem.outputs, problem.size) > _DENSE_JACOBIAN
         if (large or problem.preconditioner is not None) and not problem.is_sparse:
             krylov = default_krylov(problem.size, problem.dtype, definite=not square)
             method = Newton if square else LevenbergMarquardt
             return [Stage(method(linear_solver=krylov))]
         if square:
-            wander = Stage(UndampedNewton(), restart=True, most_steps=100)
+            wander = Stage(UndampedNewton(), restart=True, most_steps=_WANDER)
             last = Stage(LevenbergMarquardt(), restart=True)
             return [
-                *Newton().stages(problem),
+                Stage(Newton()),
                 *([] if problem.is_sparse else [wander]),
                 last,
             ]
         if problem.size > _DENSE_HESSIAN or not problem.modes.forward:
             return [Stage(LevenbergMarquardt())]
-        return [Stage(LevenbergMarquardt(), most_steps=150), Stage(TrustRegionNewton())]
+        return [Stage(LevenbergMarquardt(), most_steps=_FAIR_TRY), _EXACT]
 
 
 class _BestSoFar(Solver):

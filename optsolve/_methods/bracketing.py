@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from optsolve._batching.control import select
+from optsolve._iteration.convergence import Evidence
 from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.vectors import Flag, Scalar, Vector, bump, count
-from optsolve._problem.problem import Kind, Point, Problem
-from optsolve._solution import RESULTS, outcome
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
+from optsolve._solution import RESULTS
 
 _MOST_EXPANSIONS = 40
 
@@ -118,20 +120,20 @@ class _BracketMethod(Method):
             | (inside == other.at)
             | (width <= context.problem.epsilon * tolerance)
         )
-        solved = (new.value == 0) | state.bracketed & (closed | exhausted) & (
-            shrinking | vanished & exhausted
+        crossing = shrinking | vanished & exhausted
+        evidence = Evidence(
+            at_floor=(new.value == 0) | state.bracketed & (closed | exhausted),
+            spurious=~finite | (new.value != 0) & ~crossing,
+            exhausted=exhausted,
         )
         limit = _MOST_EXPANSIONS if self.expand_if_necessary else 1
         undefined = jnp.isnan(new.value)
         hopeless = ~bracketed & (state.steps >= limit) | ~jnp.isfinite(upper - lower)
-        code = outcome(
-            (solved & finite, RESULTS.successful),
-            (undefined & ~state.bracketed | hopeless, RESULTS.bad_bracket),
-            (undefined, RESULTS.nonfinite),
-            (exhausted, RESULTS.stalled),
-        )
+        hopeless = hopeless & (new.value != 0) | undefined & ~state.bracketed
+        evidence = evidence.refusing(undefined, RESULTS.nonfinite)
+        evidence = evidence.refusing(hopeless, RESULTS.bad_bracket)
         state = _State(newest, other, best, first_span, bump(state.steps, 1), bracketed)
-        return Proposal(trial[None], accepted, code), state
+        return Proposal(trial[None], accepted, evidence), state
 
 
 class Bisection(_BracketMethod):

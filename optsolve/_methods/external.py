@@ -1,12 +1,18 @@
 """A solver that runs on the host, with its answer checked."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from optsolve._iteration.convergence import explained_by, probe_point
+from optsolve._iteration.convergence import (
+    Evidence,
+    Past,
+    is_explained,
+    weigh_linearisation,
+)
 from optsolve._iteration.method import Context, Method, Proposal, Solver, Stage
 from optsolve._linear.vectors import (
     Flag,
@@ -14,13 +20,13 @@ from optsolve._linear.vectors import (
     all_finite,
     divide,
     largest,
-    mask,
     norm,
 )
-from optsolve._methods.exact_hessian import ByHessian
-from optsolve._models.dense import ByQR
-from optsolve._problem.problem import Kind, Point, Problem
-from optsolve._solution import RESULTS, outcome
+from optsolve._models.dense import QRModel
+from optsolve._models.hessian import HessianModel
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
+from optsolve._solution import RESULTS, to_code
 
 # Up to this size an answer is checked by the Newton correction; beyond, by a probe.
 _DENSE_CHECK = 512
@@ -86,59 +92,59 @@ class _OnResidual(Method):
         answer = context.host(self.external.callable, y)
         answered = all_finite(answer)
         answer = jnp.where(answered, answer, y)
-        if problem.lower is not None and problem.upper is not None:
+        if problem.box is not None:
             # Interior-point methods stop just short of an active bound.
             near = problem.epsilon**0.5 * jnp.maximum(jnp.abs(answer), jnp.abs(y))
-            for bound in (problem.lower, problem.upper):
+            for bound in (problem.box.lower, problem.box.upper):
                 answer = jnp.where(jnp.abs(answer - bound) <= near, bound, answer)
         size = len(y) if self.kind == "minimum" else problem.outputs
         return answer, _State(answered, jnp.asarray(False), jnp.zeros(size, y.dtype))
 
-    def _passes_dense(self, context: Context, point: Point) -> Flag:
-        problem = context.problem
-        modeller = ByHessian(problem) if self.kind == "minimum" else ByQR(problem)
-        model = modeller.linearise(point, None)
-        allowed = context.tolerance.at(point.y)
+    def _by_model(self, context: Context, point: Point) -> Evidence:
+        problem, tolerance = context.problem, context.tolerance
+        model = HessianModel(problem) if self.kind == "minimum" else QRModel(problem)
+        here = model.linearise(point, None)
         if self.external.atol is None:
             # An unknown that is zero may be as wrong as the others are, in effect.
-            allowed += problem.epsilon**0.25 * divide(
-                norm(model.lengths * point.y), model.lengths
+            effect = divide(norm(here.lengths * point.y), here.lengths)
+            tolerance = dataclasses.replace(
+                tolerance, atol=tolerance.atol + problem.epsilon**0.25 * effect
             )
-        close = (jnp.abs(model.newton) <= allowed).all() & ~modeller.is_blind(model)
-        if problem.seeks_zero:
-            return model.solved | close & modeller.is_root(
-                model, allowed, 0 * model.level
-            )
-        return (
-            model.solved
-            | close
-            | modeller.is_stationary(model) & ~modeller.is_blind(model)
+        past = Past(jnp.zeros_like(here.merit), jnp.abs(point.y), here.lengths)
+        seen = Evidence(at_floor=here.solved, exhausted=True).typed(point.y)
+        return weigh_linearisation(model, here, past, tolerance, point.y, seen)
+
+    def _by_probe(
+        self, context: Context, point: Point, state: _State
+    ) -> tuple[Vector, Evidence, _State]:
+        problem, y, condition = context.problem, point.y, point.value
+        if point.derivative is not None:
+            condition = problem.projected(y, point.derivative)
+        step = context.tolerance.at(y) + problem.epsilon**0.5 * largest(y)
+        step = (
+            jnp.where(condition > 0, -step, step) if len(condition) == len(y) else step
         )
+        trial = y + jnp.where(problem.project(y + step) == y, -step, step)
+        explained = is_explained(state.condition, condition - state.condition)
+        evidence = Evidence(at_floor=state.probing & explained, exhausted=state.probing)
+        return trial, evidence, _State(state.answered, jnp.asarray(True), condition)
 
     def advance(
         self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Proposal, _State]:
-        problem, y = context.problem, point.y
-        trial, passed, done = y, jnp.asarray(True), jnp.asarray(True)
         accepted = state.answered & finite & ~state.probing
+        trial, evidence = point.y, Evidence(error=0.0)
         if self.external.verify and self.dense:
-            passed = self._passes_dense(context, point)
+            evidence = self._by_model(context, point)
         elif self.external.verify:
-            condition = point.value
-            if point.derivative is not None:
-                condition = mask(problem.free(y, point.derivative), point.derivative)
-            by = context.tolerance.at(y) + problem.epsilon**0.5 * largest(y)
-            downhill = -condition if len(condition) == len(y) else jnp.ones_like(y)
-            trial, done = probe_point(problem, y, downhill, by), state.probing
-            passed = explained_by(state.condition, condition - state.condition)
-            state = _State(state.answered, jnp.asarray(True), condition)
-        code = outcome(
-            (~state.answered, RESULTS.external_error),
-            (done & passed & finite, RESULTS.successful),
-            (done | ~finite, RESULTS.external_unverified),
+            trial, evidence, state = self._by_probe(context, point, state)
+        evidence = evidence._replace(failure=to_code(RESULTS.external_unverified))
+        evidence = evidence.refusing(
+            ~finite | evidence.diverging, RESULTS.external_unverified
         )
+        evidence = evidence.refusing(~state.answered, RESULTS.external_error)
         return Proposal(
-            trial, accepted, code, self.external.verify and self.dense
+            trial, accepted, evidence, self.external.verify and self.dense
         ), state
 
 

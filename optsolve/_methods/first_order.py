@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm, check_non_negative
+from optsolve._iteration.method import Norm, Stage, check_non_negative
+from optsolve._iteration.stepping import AbstractSolver
 from optsolve._linear.vectors import Vector
-from optsolve._methods.custom import AbstractSolver
-from optsolve._problem.problem import Kind, Point, Problem
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
 
 
 class GradientDescent(AbstractSolver):
@@ -49,8 +50,8 @@ class OptaxMinimiser(AbstractSolver):
                 "`pip install optax`."
             )
 
-    def bound_to(self, problem: Problem) -> AbstractSolver:
-        return _OnPytrees(optim=self.optim, problem=problem)
+    def stages(self, problem: Problem) -> list[Stage]:
+        return _OnPytrees(optim=self.optim, problem=problem).stages(problem)
 
     def step(self, point: Point, state: PyTree) -> tuple[Vector, PyTree]:
         raise TypeError("An `OptaxMinimiser` steps only inside a solve.")

@@ -7,13 +7,13 @@ import lineax as lx
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from optsolve._iteration.method import Norm, Stage
+from optsolve._iteration.method import Norm
+from optsolve._iteration.stepping import AbstractSolver
 from optsolve._linear.cholesky import CholeskyFactors
 from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.vectors import Flag, Vector, divide, epsilon, matvec, norm, vecmat
-from optsolve._methods.custom import AbstractSolver
-from optsolve._methods.easy_iteration import EasyIteration
-from optsolve._problem.problem import Kind, Point, Problem
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point
 
 
 def _check_damping(damp: Any) -> None:
@@ -33,11 +33,6 @@ class FixedPointIteration(AbstractSolver):
 
     def __check_init__(self) -> None:
         _check_damping(self.damp)
-
-    def stages(self, problem: Problem) -> list[Stage]:
-        if type(self) is FixedPointIteration and problem.is_straight_line:
-            return [Stage(EasyIteration(share=1 - self.damp)), Stage(self)]
-        return [Stage(self)]
 
     def step(self, point: Point, state: None) -> tuple[Vector, None]:
         return point.y + (1 - self.damp) * point.value, state

@@ -5,12 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from optsolve._iteration.convergence import spread_reaches_zero
+from optsolve._iteration.convergence import Evidence, spread_reaches_zero
 from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.vectors import Flag, Scalar, Vector
 from optsolve._methods.bracketing import bracket_of, check_scalar, width_tolerance
-from optsolve._problem.problem import Kind, Point, Problem
-from optsolve._solution import RESULTS, outcome
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
+from optsolve._solution import RESULTS
 
 _SECTION = (3 - 5**0.5) / 2
 
@@ -77,14 +78,12 @@ class GoldenSearch(Method):
         on_bound = (left == lower) | (right == upper)
         done = state.last | closed & ~on_bound
         trial = jnp.where(closed, jnp.where(left == lower, lower, upper), trial)
-        solved = jnp.asarray(True)
-        if context.problem.seeks_zero:
-            solved = spread_reaches_zero(value, jnp.maximum(beaten, state.beaten))
-        code = outcome(
-            (~jnp.isfinite(upper - lower), RESULTS.bad_bracket),
-            (done & ~jnp.isfinite(value), RESULTS.nonfinite_input),
-            (done & solved, RESULTS.successful),
-            (done, RESULTS.stalled),
+        highest = jnp.maximum(beaten, state.beaten)
+        no_root = context.problem.seeks_zero and ~spread_reaches_zero(value, highest)
+        evidence = Evidence(at_floor=done, spurious=no_root, exhausted=done)
+        evidence = evidence.refusing(
+            done & ~jnp.isfinite(value), RESULTS.nonfinite_input
         )
+        evidence = evidence.refusing(~jnp.isfinite(upper - lower), RESULTS.bad_bracket)
         state = _State(left, best, right, value, beaten, closed)
-        return Proposal(trial[None], better, code), state
+        return Proposal(trial[None], better, evidence), state

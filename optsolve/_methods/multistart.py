@@ -8,8 +8,9 @@ from jaxtyping import PyTree
 
 from optsolve._iteration.method import Solver, Stage
 from optsolve._methods.auto import Auto
-from optsolve._methods.gauss_newton import LevenbergMarquardt
-from optsolve._problem.problem import Kind, Problem
+from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Problem
 
 
 class Multistart(Solver):

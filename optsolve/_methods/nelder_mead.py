@@ -7,14 +7,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from optsolve._iteration.convergence import has_run_away, spread_reaches_zero
+from optsolve._batching.control import select
+from optsolve._iteration.convergence import (
+    Evidence,
+    overflows_soon,
+    spread_reaches_zero,
+)
 from optsolve._iteration.method import Context, Method, Norm, Proposal
+from optsolve._iteration.tolerance import FEW_ROUNDINGS
 from optsolve._linear.vectors import Flag, Scalar, Vector, count
-from optsolve._problem.problem import Kind, Point, Problem, check_dense_size
-from optsolve._solution import RESULTS, outcome
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem, check_dense_size
+from optsolve._solution import RESULTS
 
 # What the trial point is.
 _VERTEX, _REFLECTION, _EXPANSION, _CONTRACTION, _PROBE = map(np.int32, range(5))
+# A probe that finds the same value, to rounding, is tried again this much further out.
+_FURTHER = 64
 
 
 class _State(NamedTuple):
@@ -26,6 +35,7 @@ class _State(NamedTuple):
     highest_probe: Scalar
     phase: Int[Array, ""]
     index: Int[Array, ""]  # of the vertex or probe
+    stretch: Scalar  # of the probe, beyond the size of the simplex
 
 
 class NelderMead(Method):
@@ -67,7 +77,15 @@ class NelderMead(Method):
         values = jnp.full(len(y) + 1, jnp.inf, y.dtype)
         simplex = self._around(context.problem, y)
         return y, _State(
-            simplex, values, y, values[0], values[0], -values[0], count(), count()
+            simplex,
+            values,
+            y,
+            values[0],
+            values[0],
+            -values[0],
+            count(),
+            count(),
+            jnp.ones((), y.dtype),
         )
 
     def _place(self, state: _State, y: Vector, value: Scalar) -> _State:
@@ -115,56 +133,89 @@ class NelderMead(Method):
         vertex = state.simplex.at[state.index].get(mode="clip")
         return jnp.where(state.phase == _VERTEX, vertex, moved)
 
+    def _resolution(self, context: Context, state: _State) -> tuple[Vector, Vector]:
+        """The simplex's size, and the length that means nothing to a start at zero."""
+        spread = jnp.abs(state.simplex - state.simplex[:1]).max(0)
+        unseen = self.adelta * context.problem.epsilon**0.75
+        return spread, jnp.where(context.tolerance.atol == 0, unseen, 0)
+
+    def _has_collapsed(self, context: Context, state: _State) -> Flag:
+        best, (spread, unseen) = state.simplex[0], self._resolution(context, state)
+        small = context.tolerance.error(jnp.maximum(spread - unseen, 0), best) <= 1
+        # Equal values alone are no evidence: the vertices may straddle the minimum.
+        rounding = 2 * context.problem.epsilon * jnp.abs(state.values[0])
+        equal = state.values[-1] - state.values[0] <= rounding
+        equal &= (spread <= context.tolerance.floor(best, jnp.abs(best))).all()
+        return (state.phase == _REFLECTION) & (small | equal)
+
+    def _probe(self, context: Context, state: _State) -> Vector:
+        """A step from the best vertex along an axis, one way and then the other."""
+        best, (spread, unseen) = state.simplex[0], self._resolution(context, state)
+        reach = (
+            4
+            * state.stretch
+            * (jnp.maximum(context.tolerance.at(best), spread) + unseen)
+        )
+        axis = jnp.arange(len(best), dtype=np.int32) == state.index // 2
+        return best + jnp.where(axis, jnp.where(state.index % 2 == 0, reach, -reach), 0)
+
+    def _after_probe(
+        self, problem: Problem, state: _State, y: Vector, value: Scalar
+    ) -> _State:
+        """Restart from a lower point, look past an equal one, or look elsewhere."""
+        noise = FEW_ROUNDINGS**2 * problem.epsilon * jnp.abs(state.best_value)
+        further = (value <= state.best_value + noise) & (y != state.simplex[0]).any()
+        further &= state.stretch < 1 / problem.epsilon**0.75
+        onward = state._replace(
+            highest_probe=jnp.where(
+                state.stretch == 1,
+                jnp.maximum(state.highest_probe, value),
+                state.highest_probe,
+            ),
+            index=jnp.where(further, state.index, state.index + 1),
+            stretch=jnp.where(further, _FURTHER * state.stretch, 1),
+        )
+        afresh = state._replace(
+            simplex=self._around(problem, y),
+            values=jnp.full_like(state.values, value),
+            phase=jnp.asarray(_VERTEX),
+            index=count(1),
+            stretch=jnp.ones_like(value),
+        )
+        return select(value < state.best_value - noise, afresh, onward)
+
     def advance(
         self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Proposal, _State]:
-        problem, n = context.problem, len(point.y)
+        problem, first = context.problem, jnp.isinf(state.best_value)
         value = lax.stop_gradient(jnp.where(finite, point.value, jnp.inf))
-        first, probing = jnp.isinf(state.best_value), state.phase == _PROBE
-        accepted = value < state.best_value
-        noise = 16 * problem.epsilon * jnp.abs(state.best_value)
-        refuted = probing & (value < state.best_value - noise)
-        confirmed = probing & ~refuted & (state.index == 2 * n - 1)
-        highest = jnp.where(probing, jnp.maximum(state.highest_probe, value), -jnp.inf)
-        new = self._place(state, point.y, value)
+        placed = self._place(state, point.y, value)
+        probing = placed._replace(
+            phase=jnp.asarray(_PROBE),
+            index=count(),
+            highest_probe=jnp.full_like(value, -jnp.inf),
+        )
+        placed = select(self._has_collapsed(context, placed), probing, placed)
+        new = select(
+            state.phase == _PROBE,
+            self._after_probe(problem, state, point.y, value),
+            placed,
+        )
+        # A probe that is lower only by rounding has found nothing.
+        accepted = (value < state.best_value) & (
+            (state.phase != _PROBE) | (new.phase != _PROBE)
+        )
+        new = new._replace(best_value=jnp.where(accepted, value, state.best_value))
 
-        best = new.simplex[0]
-        spread = jnp.abs(new.simplex - best[None]).max(0)
-        zero_start = jnp.where(
-            context.tolerance.atol == 0, self.adelta * problem.epsilon**0.75, 0
+        confirmed = (new.phase == _PROBE) & (new.index == 2 * len(point.y))
+        evidence = Evidence(
+            at_floor=confirmed,
+            spurious=problem.seeks_zero
+            and ~spread_reaches_zero(new.best_value, new.highest_probe),
+            diverging=overflows_soon(new.simplex[0]) | jnp.isneginf(point.value),
+            exhausted=confirmed,
+        ).refusing(first & ~finite, RESULTS.nonfinite_input)
+        trial = jnp.where(
+            new.phase == _PROBE, self._probe(context, new), self._move(new)
         )
-        small = context.tolerance.error(jnp.maximum(spread - zero_start, 0), best) <= 1
-        # Equal values alone are no evidence: the vertices may straddle the minimum.
-        level = new.values[-1] - new.values[0] <= noise / 8
-        level &= (spread <= context.tolerance.loose(best, jnp.abs(best))).all()
-        collapsed = (new.phase == _REFLECTION) & (small | level)
-        probe = probing & ~refuted | ~probing & collapsed
-        index = jnp.where(
-            probing & ~refuted, state.index + 1, jnp.where(probe, 0, new.index)
-        )
-        reach = 4 * (jnp.maximum(context.tolerance.at(best), spread) + zero_start)
-        axis = jnp.arange(n, dtype=np.int32) == index // 2
-        probed = best + jnp.where(axis, jnp.where(index % 2 == 0, reach, -reach), 0)
-        new = new._replace(
-            simplex=jnp.where(refuted, self._around(problem, point.y), new.simplex),
-            values=jnp.where(refuted, value, new.values),
-            best_value=jnp.minimum(value, state.best_value),
-            highest_probe=highest,
-            phase=jnp.where(refuted, _VERTEX, jnp.where(probe, _PROBE, new.phase)),
-            index=jnp.where(refuted, 1, index),
-        )
-        solved = (
-            spread_reaches_zero(new.best_value, highest)
-            if problem.seeks_zero
-            else confirmed
-        )
-        code = outcome(
-            (first & ~finite, RESULTS.nonfinite_input),
-            (confirmed & solved, RESULTS.successful),
-            (confirmed, RESULTS.stalled),
-            (
-                has_run_away(best) | jnp.isneginf(point.value),
-                RESULTS.nonlinear_divergence,
-            ),
-        )
-        return Proposal(jnp.where(probe, probed, self._move(new)), accepted, code), new
+        return Proposal(trial, accepted, evidence), new

@@ -1,21 +1,23 @@
 """Newton's method for roots, and its variants that take fewer Jacobians."""
 
+import math
 from typing import Any, ClassVar
 
 import lineax as lx
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm, Stage
-from optsolve._linear.vectors import Vector
-from optsolve._methods.custom import AbstractSolver
-from optsolve._methods.easy_newton import EasyNewton, newton_step
-from optsolve._methods.gauss_newton import ResidualMethod
-from optsolve._models.dense import ByLU, BySecant
-from optsolve._models.model import Modeller
-from optsolve._problem.problem import Kind, Point, Problem
+from optsolve._iteration.method import Norm
+from optsolve._iteration.residual_method import ResidualMethod
+from optsolve._models.dense import LUModel, SecantModel
+from optsolve._models.model import Model
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Problem
 
 # From this size a Jacobian and its factors cost many times a step with old ones.
 _WORTH_REUSING = 48
+# A Jacobian is kept while each step cuts the residual to this share. The costlier a new
+# one is assumed to be, the slower the convergence that is put up with.
+_NEWTON_RATE, _CHORD_RATE, _BROYDEN_RATE = 0.25, 0.55, 0.65
 
 
 class Newton(ResidualMethod):
@@ -35,21 +37,15 @@ class Newton(ResidualMethod):
     verbose: Any = False
     kind: ClassVar[Kind] = "root"
 
-    def stages(self, problem: Problem) -> list[Stage]:
-        cheap = problem.size < _WORTH_REUSING and problem.is_straight_line
-        if type(self) is Newton and cheap and isinstance(self.modeller(problem), ByLU):
-            return [Stage(EasyNewton()), Stage(self)]
-        return [Stage(self)]
-
     def wants_reuse(self, problem: Problem) -> float:
-        return 0.25 if problem.size >= _WORTH_REUSING else 0.0
+        return _NEWTON_RATE if problem.size >= _WORTH_REUSING else 0.0
 
 
 class Chord(Newton):
     """Newton's method with one Jacobian, renewed only when convergence slows."""
 
     def wants_reuse(self, problem: Problem) -> float:
-        return 0.55
+        return _CHORD_RATE
 
 
 class Broyden(Newton):
@@ -59,20 +55,19 @@ class Broyden(Newton):
     step disappoints.
     """
 
-    def modeller(self, problem: Problem) -> Modeller:
-        modeller = super().modeller(problem)
-        return BySecant(problem, True) if isinstance(modeller, ByLU) else modeller
+    def choose_model(self, problem: Problem) -> Model:
+        model = super().choose_model(problem)
+        return SecantModel(problem, True) if isinstance(model, LUModel) else model
 
     def wants_reuse(self, problem: Problem) -> float:
-        return 0.65
+        return _BROYDEN_RATE
 
 
-class UndampedNewton(AbstractSolver):
-    """Takes every Newton step, even uphill, so a minimum of `|r|` cannot hold it."""
+class UndampedNewton(Newton):
+    """Takes every finite step, even uphill, so a minimum of `|r|` cannot hold it."""
 
-    rtol: None = None
-    atol: None = None
-    kind: ClassVar[Kind] = "root"
+    def wants_reuse(self, problem: Problem) -> float:
+        return 0.0
 
-    def step(self, point: Point, state: None) -> tuple[Vector, None]:
-        return point.y + newton_step(point), state
+    def sufficient_cut(self, share: Any) -> Any:
+        return math.inf

@@ -1,5 +1,6 @@
-"""Trust-region models that hold a dense Jacobian."""
+"""Models that hold a dense Jacobian."""
 
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,35 +13,34 @@ from optsolve._batching.control import when
 from optsolve._jax.fusion import once
 from optsolve._linear import kernels
 from optsolve._linear.direct import Factors, TriangularFactors
-from optsolve._linear.lu import plain_lu
-from optsolve._linear.primitive import solve, solve_factorised
+from optsolve._linear.lu import plain_lu, single_use
+from optsolve._linear.primitive import solve
 from optsolve._linear.qr import rank_tolerance
 from optsolve._linear.system import System
 from optsolve._linear.vectors import (
-    Flag,
     Scalar,
     Vector,
     divide,
     dot,
     epsilon,
+    mask,
     matvec,
     normaliser,
+    tiny,
     vecmat,
 )
-from optsolve._models.model import Model, Modeller, unit_residual
+from optsolve._models.model import Linearisation, Model, unit_residual, without_zeros
 from optsolve._problem.problem import Point, Problem
 from optsolve._solution import SUCCESS
+
+# A step that achieves less of the Gauss-Newton decrease was truncated by its solver.
+_WHOLE_STEP = 0.9
 
 
 def _jacobian_at(problem: Problem, point: Point) -> Float[Array, "m n"]:
     if point.derivative is None:
         return problem.with_jacobian(point.y)[1]
     return point.derivative
-
-
-def _back_substitute(upper: Array, vector: Array, transposed: bool = False) -> Array:
-    operator = lx.MatrixLinearOperator(upper)
-    return solve_factorised(operator, TriangularFactors(upper), vector, transposed)
 
 
 def _factor_rows(columns: Float[Array, "n+1 m"]) -> Float[Array, "n n+1"]:
@@ -57,139 +57,193 @@ def _factor_rows(columns: Float[Array, "n+1 m"]) -> Float[Array, "n n+1"]:
 
 
 class _Triangle(NamedTuple):
-    rows: Float[Array, "n n+1"]  # `J = Q R diag(units)`, beside `Q^T r / |r|`
+    rows: Float[Array, "n n+1"]  # `J = Q R diag(units)`, beside `z = Q^T r / |r|`
     units: Vector
-    blind: Flag
 
 
-class ByQR(Modeller):
+class QRModel(Model):
     """Any dense Jacobian. Factorising `[J r]` avoids the normal equations."""
 
-    def linearise(self, point: Point, previous: Model | None) -> Model:
-        columns = _jacobian_at(self.problem, point).T
-        level, n = self.level(point), len(columns)
-        residual = unit_residual(point, level)
-        rounding = vecmat(self.problem.spacing(point.y), jnp.abs(columns))
-        sizes = jnp.abs(columns).sum(1)
-        inverse_units = normaliser(sizes)
-        units, columns = 1 / inverse_units, columns * inverse_units[:, None]
-        gradient = None
-        if self.problem.bounded:
-            gradient = matvec(columns, residual) * units
-            free = self.problem.free(point.y, gradient)
-            assert free is not None
-            columns = jnp.where(free[:, None], columns, 0)
-        rows = _factor_rows(once(jnp.concatenate([columns, residual[None]])))
-        upper, rotated = rows[:, :n], rows[:, n]
-        if gradient is None:
-            gradient = vecmat(rotated, upper) * units
-        solvable = kernels.with_nonzero_diagonal(upper, epsilon(upper.dtype))
-        step = _back_substitute(solvable, rotated)
-        lengths = jnp.sqrt(jnp.square(lax.stop_gradient(upper)).sum(0)) * units
-        return self.build(
-            point,
-            previous,
-            level,
-            rounding,
-            gradient,
-            lengths,
-            newton=step * (-level * inverse_units),
-            decrement=dot(rotated, rotated),
-            data=_Triangle(rows, units, sizes.sum() == 0),
+    def _substitute(
+        self, upper: Array, vector: Array, transposed: bool = False
+    ) -> Array:
+        return self.solve(upper, TriangularFactors(upper), vector, transposed)
+
+    def _newton(
+        self, rows: Array, units: Vector, merit: Scalar
+    ) -> tuple[Vector, Scalar]:
+        """The step `-R^-1 z |r|`, which lowers `|r|^2` by a share `|z|^2`."""
+        upper = kernels.with_nonzero_diagonal(rows[:, :-1], epsilon(rows.dtype))
+        rotated = rows[:, -1]
+        return self._substitute(upper, rotated) * (-merit / units), dot(
+            rotated, rotated
         )
 
-    def is_blind(self, model: Model) -> Flag:
-        return model.data.blind
+    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
+        columns, merit = _jacobian_at(self.problem, point).T, self.merit(point)
+        residual, sizes = unit_residual(point, merit), jnp.abs(columns)
+        sums = sizes.sum(1)
+        inverse_units = normaliser(sums)
+        units, columns = 1 / inverse_units, columns * inverse_units[:, None]
+        gradient = None
+        if self.problem.box is not None:
+            gradient = matvec(columns, residual) * units
+            columns = mask(self.problem.box.free(point.y, gradient)[:, None], columns)
+        rows = _factor_rows(once(jnp.concatenate([columns, residual[None]])))
+        upper = rows[:, :-1]
+        here = Linearisation(
+            point.y,
+            merit,
+            *self._newton(rows, units, merit),
+            finite=jnp.asarray(True),
+            solved=jnp.asarray(False),
+            data=_Triangle(rows, units),
+            gradient=vecmat(rows[:, -1], upper) * units
+            if gradient is None
+            else gradient,
+            lengths=jnp.sqrt(jnp.square(lax.stop_gradient(upper)).sum(0)) * units,
+            constant=sums.sum() == 0,
+        )
+        return self.summarise(here, point.value, lambda v: vecmat(v, sizes))
 
-    def image(self, model: Model, step: Vector) -> Vector:
-        return matvec(model.data.rows[:, :-1], model.data.units * step)
+    def image(self, here: Linearisation, step: Vector) -> Vector:
+        return matvec(here.data.rows[:, :-1], here.data.units * step)
 
-    def damped(self, model: Model, damping: Scalar) -> tuple[Vector, Scalar]:
-        rows, units, _ = model.data
+    def damped(
+        self, here: Linearisation, scale: Vector, damping: Scalar
+    ) -> tuple[Vector, Scalar]:
+        # Least squares on `R` stacked over `sqrt(damping) I`: Moré (1978), section 3.
+        rows, units = here.data
         n = len(rows)
-        top = rows.T * jnp.pad(units / model.scale, (0, 1), constant_values=1)[:, None]
+        top = rows.T * jnp.pad(units / scale, (0, 1), constant_values=1)[:, None]
         bottom = jnp.sqrt(damping) * jnp.eye(n + 1, n, dtype=rows.dtype)
         rows = kernels.triangularise(once(jnp.concatenate([top, bottom], axis=1)), n)
-        step = _back_substitute(rows[:, :n], rows[:, n])
-        turned = _back_substitute(rows[:, :n], step, transposed=True)
-        rate = dot(turned, turned) / dot(step, step)
-        return step * (-model.level / model.scale), rate
+        step = self._substitute(rows[:, :n], rows[:, n])
+        turned = self._substitute(rows[:, :n], step, transposed=True)
+        return step * (-here.merit / scale), dot(turned, turned) / dot(step, step)
+
+    def along_kink(self, here: Linearisation, beyond: Linearisation) -> Linearisation:
+        """Any mixture of the gradients on the two sides of a kink is a gradient there.
+
+        The mixture with the least decrement gives a step that stays on the kink, and is
+        zero at a minimum (Wolfe, 1975). A gradient is `R^T z`, so we mix in `z`.
+        """
+        rows, units = here.data
+        upper, rotated = rows[:, :-1], rows[:, -1]
+        independent = kernels.diagonal(upper) != 0
+        jump = mask(independent, (beyond.gradient - here.gradient) / units)
+        solvable = kernels.with_nonzero_diagonal(upper, 1.0)
+        turn = mask(independent, self._substitute(solvable, jump, transposed=True))
+        share = lax.stop_gradient(
+            jnp.clip(divide(-dot(rotated, turn), dot(turn, turn)), 0, 1)
+        )
+        rows = jnp.concatenate([upper, (rotated + share * turn)[:, None]], axis=1)
+        newton, decrement = self._newton(rows, units, here.merit)
+        return here._replace(
+            newton=newton,
+            decrement=decrement,
+            gradient=here.gradient + share * jump * units,
+            data=_Triangle(rows, units),
+        )
 
 
-class ByGivenSolver(ByQR):
+class GivenSolverModel(QRModel):
     """Takes the undamped step from the user's direct solver, such as `lineax.SVD`."""
 
     solver: lx.AbstractLinearSolver
 
-    def linearise(self, point: Point, previous: Model | None) -> Model:
+    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
         jacobian = _jacobian_at(self.problem, point)
-        model = super().linearise(point._replace(derivative=jacobian), previous)
-        free = self.problem.free(point.y, model.gradient)
-        tags = self.problem.tags if free is None and self.seeks_zero else ()
+        here = super().linearise(point._replace(derivative=jacobian), previous)
+        free = self.problem.free(point.y, here.gradient)
+        tags = self.problem.tags if free is None and self.problem.seeks_zero else ()
         matrix = jacobian if free is None else jnp.where(free[None], jacobian, 0)
         system = System(lx.MatrixLinearOperator(matrix, tags), self.solver, {})
         step, code, _ = solve(system.factorised(), -point.value)
         # A solver that truncates or fails must not pass a short step off as the error.
-        usable = (code == SUCCESS) & (
-            self.predict(model, step)[0] >= 0.9 * model.decrement
+        whole = self.predict(here, step)[0] >= _WHOLE_STEP * here.decrement
+        return here._replace(
+            newton=lax.select((code == SUCCESS) & whole, step, here.newton)
         )
-        return model._replace(newton=lax.select(usable, step, model.newton))
 
 
 class _Square(NamedTuple):
     jacobian: Float[Array, "n n"]
-    residual: Vector | None
+    residual: Vector
     factors: Factors | None
 
 
-class ByLU(Modeller):
-    """A square dense Jacobian, whose factors can serve several steps."""
+def _multiply_abs(matrix: Float[Array, "n n"], vector: Vector) -> Vector:
+    return (jnp.abs(matrix) * vector[None]).sum(1)  # fused, so `|matrix|` is not stored
 
-    reused: bool = eqx.field(static=True)
 
-    def linearise(self, point: Point, previous: Model | None) -> Model:
-        return self._with(point, previous, _jacobian_at(self.problem, point))
+class LUModel(Model):
+    """A square dense Jacobian, whose factors may serve several steps."""
 
-    def reuse(self, point: Point, previous: Model) -> Model:
-        return self._with(
-            point, previous, previous.data.jacobian, previous.data.factors
-        )
+    keeps_factors: bool = eqx.field(static=True)
+
+    @property
+    def is_square(self) -> bool:
+        return True
+
+    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
+        return self._with(point, _jacobian_at(self.problem, point))
+
+    def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
+        return self._with(point, previous.data.jacobian, previous.data.factors)
 
     def _with(
         self,
         point: Point,
-        previous: Model | None,
         jacobian: Float[Array, "n n"],
         factors: Factors | None = None,
-    ) -> Model:
-        level, sizes = self.level(point), jnp.abs(jacobian)
-        fresh = factors is None or previous is None
-        factors = factors or plain_lu(lax.stop_gradient(jacobian))
-        kept = (point.value, factors) if self.reused else (None, None)
-        return self.build(
-            point,
-            previous,
-            level,
-            (sizes * self.problem.spacing(point.y)[None]).sum(1),
-            vecmat(unit_residual(point, level), jacobian),
-            sizes.sum(0) if fresh else previous.lengths,  # pyright: ignore[reportOptionalMemberAccess]
-            newton=-solve_factorised(
-                lx.MatrixLinearOperator(jacobian), factors, point.value
-            ),
-            decrement=jnp.ones_like(level),
-            data=_Square(jacobian, *kept),
+    ) -> Linearisation:
+        factorise = (
+            plain_lu if self.keeps_factors or self.differentiable else single_use
         )
+        factors = factors or factorise(lax.stop_gradient(jacobian))
+        merit, size = self.merit(point), jnp.abs(point.value)
+        rounding = self.rounding(point.y, partial(_multiply_abs, jacobian))
+        vanishing = (rounding < tiny(size.dtype)) & (size > 0)
+        here = Linearisation(
+            point.y,
+            merit,
+            newton=once(-self.solve(jacobian, factors, point.value)),
+            decrement=jnp.ones_like(merit),
+            finite=jnp.isfinite(merit + rounding.sum()),
+            solved=(size <= rounding).all(),
+            data=_Square(
+                jacobian, point.value, factors if self.keeps_factors else None
+            ),
+            underflowing=vanishing.any() & (point.y != 0).any(),
+        )
+        return self.complete(here) if self.keeps_factors else here
 
-    def image(self, model: Model, step: Vector) -> Vector:
-        return matvec(model.data.jacobian, step)
+    def complete(self, here: Linearisation) -> Linearisation:
+        if here.gradient is not None:
+            return here
+        jacobian, residual, _ = here.data
+        gradient = vecmat(
+            unit_residual(Point(here.y, residual, None), here.merit), jacobian
+        )
+        lengths, constant = jnp.abs(jacobian).sum(0), (gradient == 0).all()
+        here = here._replace(gradient=gradient, lengths=lengths, constant=constant)
+        return self.summarise(here, residual, partial(_multiply_abs, jacobian))
+
+    def image(self, here: Linearisation, step: Vector) -> Vector:
+        return matvec(here.data.jacobian, step)
 
 
-class BySecant(ByLU):
+class SecantModel(LUModel):
     """Broyden's rank-one update in place of a new Jacobian."""
 
-    def reuse(self, point: Point, previous: Model) -> Model:
+    def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
+        # The least change that fits the step, with unknowns measured by their effect.
         jacobian, residual, _ = previous.data
-        step, unit = point.y - previous.y, previous.scale / previous.level
+        step = point.y - previous.y
+        unit = (
+            without_zeros(lax.stop_gradient(jnp.abs(jacobian).sum(0))) / previous.merit
+        )
         miss = point.value - residual - matvec(jacobian, step)
         weights = divide(unit * step, dot(unit * step, unit * step)) * unit
-        return self._with(point, previous, jacobian + miss[:, None] * weights[None])
+        return self._with(point, jacobian + miss[:, None] * weights[None])

@@ -1,15 +1,17 @@
-"""Local models for the trust-region loop, and what the models of `|r|` share."""
+"""A local model: what a trust region needs to know of the problem near one point."""
 
 import abc
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import lineax as lx
 from jax import lax
 from jaxtyping import Array, Float
 
-from optsolve._batching.control import when
-from optsolve._iteration.convergence import faintness, has_run_away, is_flat
+from optsolve._linear.direct import Factors
+from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.vectors import (
     Flag,
     Scalar,
@@ -18,179 +20,187 @@ from optsolve._linear.vectors import (
     divide,
     dot,
     largest,
-    mask,
     norm,
     tiny,
 )
 from optsolve._problem.problem import Point, Problem
 
 
-class Model(NamedTuple):
-    """What is known at an accepted point. Before the first, it is all zeros."""
+class Linearisation(NamedTuple):
+    """What is known at one point. The last fields may wait for `Model.complete`."""
 
     y: Vector
-    level: Scalar  # `|r|`, or a minimiser's objective
-    gradient: Vector  # of `level`
+    merit: Scalar  # `|r|`, or a minimiser's objective
     newton: Vector  # the undamped step, which is also the estimated error
     decrement: Scalar  # the decrease predicted for it
-    lengths: Vector  # of the Jacobian's columns
-    scale: Vector  # the trust region is a ball in `scale * step`
-    noise: Scalar  # the rounding error of a decrease
-    solved: Flag  # whether every residual is at its rounding level
     finite: Flag
-    data: Any
+    solved: Flag  # whether every residual is at its rounding level
+    data: Any  # the model's own
+    gradient: Any = None  # of `merit`
+    lengths: Any = None  # of the Jacobian's columns
+    noise: Any = None  # the rounding error of a decrease
+    constant: Any = None  # whether no unknown has any effect, as on a plateau
+    consistent: Any = True  # whether the Newton step would remove the residual
+    underflowing: Any = False  # whether an equation is about to vanish by underflow
+
+    @classmethod
+    def at(
+        cls, y: Vector, merit: Scalar, data: Any, gradient: Vector, lengths: Vector
+    ) -> "Linearisation":
+        """One that still lacks its step and its summary."""
+        unknown: Any = None
+        return cls(
+            y, merit, unknown, unknown, unknown, unknown, data, gradient, lengths
+        )
 
 
-def unit_residual(point: Point, level: Scalar) -> Float[Array, " m"]:
-    return point.value * (1 / jnp.where(level > 0, level, 1))
+def unit_residual(point: Point, merit: Scalar) -> Float[Array, " m"]:
+    return point.value * (1 / jnp.where(merit > 0, merit, 1))
 
 
-def longest_so_far(lengths: Vector, previous: Model | None) -> tuple[Vector, Vector]:
-    """The running maximum of the lengths (Moré, 1978), and it with no zeros."""
-    if previous is not None:
-        lengths = jnp.maximum(lengths, previous.lengths)
+def without_zeros(lengths: Vector) -> Vector:
+    """Column lengths as a scale. An unknown with no effect is kept from moving far."""
     longest = lengths.max()
-    return lengths, jnp.where(lengths > 0, lengths, jnp.where(longest > 0, longest, 1))
+    return jnp.where(lengths > 0, lengths, jnp.where(longest > 0, longest, 1))
 
 
-def _scale_by_size(y: Vector, level: Scalar, lengths: Vector) -> Vector:
-    """Measure each unknown against its size at the start.
+def _scale_by_size(here: Linearisation) -> Vector:
+    """Measure each unknown against its own size.
 
     Far from a root, scaling by the Jacobian lets the unknowns that matter least take
-    wild steps. One that starts near zero is given the distance it would have to move.
+    wild steps. One that is near zero is given the distance it would have to move.
     """
-    needed, most = divide(level, lengths, jnp.inf), largest(y)
-    sizes = jnp.maximum(
-        jnp.abs(y), jnp.minimum(needed, jnp.where(most > 0, most, jnp.inf))
-    )
+    needed, most = divide(here.merit, here.lengths, jnp.inf), largest(here.y)
+    needed = jnp.minimum(needed, jnp.where(most > 0, most, jnp.inf))
+    sizes = jnp.maximum(jnp.abs(here.y), needed)
     sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 1)
-    effect = (lengths * sizes).max()
+    effect = (here.lengths * sizes).max()
     return jnp.where(effect > 0, effect, 1) / sizes
 
 
-class Modeller(eqx.Module):
-    """Builds models. Here a decrease is that of `|r|^2`, as a share of it."""
+class Model(eqx.Module):
+    """The Gauss-Newton model `|r + J s|`. Each subclass holds `J` in its own way.
+
+    A decrease is that of `|r|^2`, as a share of it, so that nothing overflows.
+    """
 
     problem: Problem
+    # Whether derivatives flow through the steps, as they do for the unrolled adjoint.
+    differentiable: bool = eqx.field(static=True, default=False, kw_only=True)
+    of_residuals: ClassVar[bool] = True  # otherwise `merit` is an objective
 
     @abc.abstractmethod
-    def linearise(self, point: Point, previous: Model | None) -> Model: ...
+    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
+        """Before the first accepted point, `previous` is all zeros."""
 
     @abc.abstractmethod
-    def image(self, model: Model, step: Vector) -> Float[Array, " k"]:
+    def image(self, here: Linearisation, step: Vector) -> Float[Array, " k"]:
         """A vector as long as `J step`."""
 
-    def reuse(self, point: Point, previous: Model) -> Model:
-        """The model at `point` without a new Jacobian."""
+    @property
+    def is_square(self) -> bool:
+        """Whether its Newton step solves `J s = -r` as it stands."""
+        return False
+
+    def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
+        """The linearisation at `point`, without a new Jacobian."""
         return self.linearise(point, previous)
 
-    def damped(self, model: Model, damping: Scalar) -> tuple[Vector, Scalar]:
+    def complete(self, here: Linearisation) -> Linearisation:
+        """`here`, with the fields that only the safeguards read."""
+        return here
+
+    def damped(
+        self, here: Linearisation, scale: Vector, damping: Scalar
+    ) -> tuple[Vector, Scalar]:
         """The minimiser of `|r + J s|^2 + damping |scale s|^2`, and the relative rate
         at which more damping shortens it."""
         raise TypeError(f"`{type(self).__name__}` has no damped step.")
 
-    @property
-    def seeks_zero(self) -> bool:
-        """Whether `level` is a residual norm that has to vanish."""
-        return self.problem.seeks_zero
+    def along_kink(self, here: Linearisation, beyond: Linearisation) -> Linearisation:
+        """`here`, given that the gradient jumps to that of the nearby `beyond`."""
+        return here
 
-    def level(self, point: Point) -> Scalar:
+    def merit(self, point: Point) -> Scalar:
         return norm(point.value)
 
-    def decrease(self, model: Model, level: Scalar) -> Scalar:
-        share = level / model.level
+    def decrease(self, here: Linearisation, merit: Scalar) -> Scalar:
+        share = merit / here.merit
         return (1 - share) * (1 + share)
 
-    def slope(self, model: Model, step: Vector, base: Model) -> Scalar:
-        """The rate of decrease along `step` at `model`, in the units of `base`."""
-        rate = dot(model.gradient, step) / base.level
-        return -2 * rate * (model.level / base.level)
+    def slope(self, at: Linearisation, step: Vector, base: Linearisation) -> Scalar:
+        """The rate of decrease along `step` at `at`, in the units of `base`."""
+        rate = dot(at.gradient, step) / base.merit
+        return -2 * rate * (at.merit / base.merit)
 
-    def predict(self, model: Model, step: Vector) -> tuple[Scalar, Scalar]:
+    def predict(self, here: Linearisation, step: Vector) -> tuple[Scalar, Scalar]:
         """The predicted decrease, without subtracting costs, and its linear part."""
-        slope = self.slope(model, step, model)
-        image = self.image(model, step) / model.level
+        slope = self.slope(here, step, here)
+        image = self.image(here, step) / here.merit
         return slope - dot(image, image), slope
 
-    def distance(self, model: Model) -> Scalar:
+    def distance(self, here: Linearisation, scale: Vector) -> Scalar:
         """A measure of the error that, unlike `decrement`, compares between points."""
-        if self.seeks_zero:
-            return largest(model.scale * model.newton)
-        return jnp.sqrt(jnp.abs(model.decrement)) * model.level
+        if self.problem.seeks_zero:
+            return largest(scale * here.newton)
+        return jnp.sqrt(jnp.abs(here.decrement)) * here.merit
 
-    def faint(self, model: Model, first_level: Scalar) -> Scalar:
-        """The decrease below which values may be noise."""
-        return faintness(self.problem) + model.noise
+    def region_lengths(self, here: Linearisation, before: Vector) -> Vector:
+        """What scales the trust region. `before` is zero until there is one."""
+        if self.problem.seeks_zero:
+            return jnp.where(before > 0, before, _scale_by_size(here))
+        return jnp.maximum(here.lengths, before)  # as in Moré (1978), section 6
 
-    def first_radius(self, model: Model) -> Scalar:
+    def first_radius(self, here: Linearisation, scale: Vector) -> Scalar:
         """As far as `y` is from zero, or as a well-conditioned step would need."""
         # For a root, `scale` follows sums down the columns, which exceed their lengths.
-        needed = model.level * (len(model.y) ** 0.5 if self.seeks_zero else 1)
-        return jnp.maximum(norm(model.scale * model.y), needed)
+        needed = here.merit * (len(here.y) ** 0.5 if self.problem.seeks_zero else 1)
+        return jnp.maximum(norm(scale * here.y), needed)
 
-    def is_extreme(self, model: Model) -> Flag:
-        """Whether `has_diverged` is worth asking."""
-        vanishing = model.level < tiny(model.y.dtype) / self.problem.epsilon
-        return vanishing | has_run_away(model.y)
+    def solve(
+        self, operator: Any, factors: Factors, vector: Array, transposed: bool = False
+    ) -> Array:
+        """With a matrix or operator and its factors, differentiably if need be."""
+        if not self.differentiable:
+            return factors.solve(vector, transposed)
+        if not isinstance(operator, lx.AbstractLinearOperator):
+            operator = lx.MatrixLinearOperator(operator)
+        return solve_factorised(operator, factors, vector, transposed)
 
-    def has_diverged(self, model: Model) -> Flag:
-        """Running away, or about to take an underflow for a root, as with `exp(y)`."""
-        long = largest(model.newton) > faintness(self.problem) * largest(model.y)
-        return self.is_extreme(model) & long & (dot(model.newton, model.y) > 0)
+    def rounding(self, y: Vector, multiply_abs: Callable[[Vector], Array]) -> Array:
+        """Each residual's rounding level, given products with `|J|`."""
+        spacing = self.problem.spacing(y)
+        image = multiply_abs(spacing)
+        return lax.stop_gradient(self.problem.optimality.rounding(image, spacing))
 
-    def is_blind(self, model: Model) -> Flag:
-        """Whether no unknown has any effect, as on a plateau of underflow."""
-        return (model.gradient == 0).all()
-
-    def is_stationary(self, model: Model) -> Flag:
-        """The looser test, for when no more progress is possible."""
-        free = self.problem.free(model.y, model.gradient)
-        length = jnp.maximum(jnp.abs(model.y), model.level / model.scale)
-        flat = is_flat(self.problem, model.level, mask(free, model.gradient), length)
-        return flat | (model.decrement <= faintness(self.problem) ** 2 + model.noise)
-
-    def is_root(self, model: Model, loose: Vector, first_level: Scalar) -> Flag:
-        """The looser test. A short correction alone is also seen next to a pole."""
-        fell = self.problem.epsilon**0.5 * first_level + dot(model.lengths, loose)
-        close = (jnp.abs(model.newton) <= loose).all()
-        return close & (model.decrement > 0.5) & (model.level <= fell)
-
-    def build(
+    def summarise(
         self,
-        point: Point,
-        previous: Model | None,
-        level: Scalar,
-        rounding: Float[Array, " m"],
-        gradient: Vector,
-        lengths: Vector,
-        **fields: Any,
-    ) -> Model:
-        """`rounding` is each residual's rounding level, `|J| spacing(y)`."""
-        rounding, lengths, y = lax.stop_gradient((rounding, lengths, point.y))
-        if self.problem.kind == "fixed_point":
-            rounding = rounding + self.problem.spacing(y)
-        finite = all_finite(gradient + lengths + level)
-        per_level = 1 / jnp.where(level > 0, level, 1)
-        weights = jnp.abs(lax.stop_gradient(point.value)) * per_level
-        noise = 4 * (self.problem.epsilon + dot(weights, rounding) * per_level)
-        if not self.seeks_zero:
-            lengths, scale = longest_so_far(lengths, previous)
-        elif previous is None:
-            scale = _scale_by_size(y, level, lengths)
-        else:
-            first = previous.scale[0] == 0
-            scale = when(
-                first, lambda: _scale_by_size(y, level, lengths), previous.scale
-            )
-        solved = (jnp.abs(point.value) <= rounding).all()
-        return Model(
-            y=point.y,
-            level=level,
-            gradient=gradient,
-            lengths=lengths,
-            scale=scale,
-            noise=noise,
-            solved=solved,
-            finite=finite,
-            **fields,
+        here: Linearisation,
+        residual: Array,
+        multiply_abs: Callable[[Vector], Array],
+    ) -> Linearisation:
+        """Fill in what follows from `here.gradient`, `here.lengths` and `|J|`."""
+        merit, lengths, size = lax.stop_gradient(
+            (here.merit, here.lengths, abs(residual))
         )
+        rounding, epsilon = self.rounding(here.y, multiply_abs), self.problem.epsilon
+        # Rounding moves `|r|^2` by `2 r . rounding`, at each end of a step.
+        per_merit = 1 / jnp.where(merit > 0, merit, 1)
+        here = here._replace(
+            lengths=lengths,
+            finite=all_finite(here.gradient + lengths + merit),
+            solved=(size <= rounding).all(),
+            noise=4 * (epsilon + dot(size * per_merit, rounding) * per_merit),
+            constant=(lengths == 0).all() if here.constant is None else here.constant,
+        )
+        if not self.problem.seeks_zero:
+            return here
+        rows = multiply_abs(jnp.ones_like(here.y))
+        underflowing = ((rows > 0) & (rows < tiny(rows.dtype) / epsilon)).any()
+        consistent = here.decrement > 0.5
+        if (
+            not self.is_square
+        ):  # each equation is asked, or the largest hides the others
+            reach = multiply_abs(2 * jnp.abs(here.newton)) + rounding / epsilon**0.5
+            consistent &= ~(size > reach).any()
+        return here._replace(consistent=consistent, underflowing=underflowing)

@@ -13,16 +13,14 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.closure import Closure
 from optsolve._jax.identity import at_identity
-from optsolve._jax.jaxprs import all_equations
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._jax.modes import Modes, forward_variant, supported_modes
 from optsolve._linear.krylov import function_operator, options_for
 from optsolve._linear.sparse import SparseMatrix, is_sparse
-from optsolve._linear.vectors import Vector, dot
+from optsolve._linear.vectors import Vector, mask
 from optsolve._problem.compression import Compression
 from optsolve._problem.layout import Layout
-
-Kind = Literal["root", "fixed_point", "least_squares", "minimum"]
+from optsolve._problem.optimality import Box, Kind, Optimality
 
 DENSE_LIMIT = 2**28  # entries: 2 GiB in float64
 # Up to this many unknowns, forward mode beats a checkpointed reverse pass.
@@ -73,12 +71,9 @@ class Problem(eqx.Module):
     """
 
     function: Closure
-    lower: Vector | None
-    upper: Vector | None
+    optimality: Optimality
     given_jacobian: Closure | None  # each maps `y` to an operator on flat vectors
     preconditioner: Closure | None
-    may_freeze: bool = eqx.field(static=True)  # whether `lower == upper` is possible
-    kind: Kind = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
     output_epsilon: float = eqx.field(static=True)
     mode: Literal["auto", "fwd", "bwd"] = eqx.field(static=True)
@@ -108,12 +103,20 @@ class Problem(eqx.Module):
         return float(np.max(self.epsilons))
 
     @property
-    def seeks_zero(self) -> bool:
-        return self.kind in ("root", "fixed_point")
+    def kind(self) -> Kind:
+        return self.optimality.kind
 
     @property
-    def bounded(self) -> bool:
-        return self.lower is not None
+    def seeks_zero(self) -> bool:
+        return self.optimality.seeks_zero
+
+    @property
+    def box(self) -> Box | None:
+        return self.optimality.box
+
+    @property
+    def may_freeze(self) -> bool:
+        return self.box is not None and self.box.may_freeze
 
     @property
     def is_sparse(self) -> bool:
@@ -126,28 +129,17 @@ class Problem(eqx.Module):
         """The rounding error of each unknown."""
         return self.epsilons * self.layout.magnitude(y)
 
-    @property
-    def is_straight_line(self) -> bool:
-        """Whether `function` has no loop or callback, so is quick to compile twice."""
-        names = {e.primitive.name for e in all_equations(self.function.jaxpr.jaxpr)}
-        return not names & {"while", "scan", "optsolve_scheduled", "pure_callback"}
-
     def project(self, y: Vector) -> Vector:
         """The nearest point within the bounds."""
         y = self.layout.representable(y)
-        if self.lower is None or self.upper is None:
-            return y
-        y = jnp.where(y < self.lower, self.lower, y)
-        return jnp.where(y > self.upper, self.upper, y)
+        return y if self.box is None else self.box.project(y)
 
     def free(self, y: Vector, gradient: Vector) -> Bool[Array, " n"] | None:
-        """The unknowns that no bound holds back from going downhill."""
-        if self.lower is None or self.upper is None:
-            return None
-        held = ((y <= self.lower) & (gradient >= 0)) | (
-            (y >= self.upper) & (gradient <= 0)
-        )
-        return ~(held & ((gradient != 0) | (self.lower == self.upper)))
+        return None if self.box is None else self.box.free(y, gradient)
+
+    def projected(self, y: Vector, gradient: Vector) -> Vector:
+        """`gradient`, with zeros where a bound holds an unknown."""
+        return mask(self.free(y, gradient), gradient)
 
     def _moving_y(self, closure: Closure) -> Modes:
         return supported_modes(closure, [False] * len(closure.params) + [True])
@@ -203,11 +195,11 @@ class Problem(eqx.Module):
         return value, jax.vmap(pull)(directions(self.outputs, value))[0], extras
 
     def objective(self, value: Float[Array, " m"]) -> Float[Array, ""]:
-        return value[0] if self.kind == "minimum" else dot(value, value) / 2
+        return self.optimality.objective(value)
 
     def with_gradient(self, y: Vector) -> tuple[Array, Vector, Any]:
         """The flat output, the objective's gradient, and the extras."""
-        weights = lambda v: jnp.ones_like(v) if self.kind == "minimum" else v
+        weights = self.optimality.objective_gradient
         if self.given_jacobian is not None:
             value, extras = self.function(y)
             return value, self.given_jacobian(y).T.mv(weights(value)), extras

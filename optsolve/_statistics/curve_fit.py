@@ -14,7 +14,7 @@ from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import Settings, solve
 from optsolve._iteration.method import Solver
-from optsolve._methods.gauss_newton import LevenbergMarquardt
+from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._solution import RESULTS, RUNNING, Solution, to_code
 from optsolve._statistics.data import (
     Model,

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from optsolve._api.entry_points import prepare
 from optsolve._api.flatten import flatten
 from optsolve._linear.vectors import Vector, matmul
-from optsolve._methods.gauss_newton import LevenbergMarquardt
+from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._problem.layout import Layout
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._statistics.fitted import differentiable

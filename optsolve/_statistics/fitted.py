@@ -73,7 +73,7 @@ class Fitted(eqx.Module):
         problem = self.problem
         if not problem.may_freeze:
             return None
-        moves = jnp.not_equal(problem.lower, problem.upper)  # pyright: ignore[reportArgumentType]
+        moves = ~problem.box.frozen  # pyright: ignore[reportOptionalMemberAccess]
         return jnp.diag(moves.astype(self.y.dtype))
 
     @abc.abstractmethod

@@ -18,7 +18,7 @@ from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import unwrap_array
 from optsolve._iteration.method import Solver
 from optsolve._linear.vectors import Scalar, concatenate_leaves
-from optsolve._methods.exact_hessian import TrustRegionNewton
+from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._solution import RESULTS, Solution, from_code, to_code
 from optsolve._statistics.covariance import from_hessian

@@ -81,8 +81,8 @@ def minimum_of(
         return flat(found), cost(found), found.result
 
     y = flat(solution)
-    lower = jnp.full_like(y, -np.inf) if problem.lower is None else problem.lower
-    upper = jnp.full_like(y, np.inf) if problem.upper is None else problem.upper
+    lower = jnp.full_like(y, -np.inf) if problem.box is None else problem.box.lower
+    upper = jnp.full_like(y, np.inf) if problem.box is None else problem.box.upper
     return Minimum(refit, y, cost(solution), lower, upper, solution.success)
 
 

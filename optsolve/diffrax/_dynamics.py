@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from optsolve._batching.control import select
-from optsolve._iteration.convergence import has_run_away
+from optsolve._iteration.convergence import Evidence, overflows_soon
 from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.lu import LUFactors
 from optsolve._linear.vectors import (
@@ -20,8 +20,9 @@ from optsolve._linear.vectors import (
     normaliser,
     tiny,
 )
-from optsolve._problem.problem import Kind, Point, Problem
-from optsolve._solution import RESULTS, outcome
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
+from optsolve._solution import RESULTS, to_code
 
 _MOST_REJECTIONS = 40
 # A perturbation at the rounding level needs about this many steps to grow into view.
@@ -151,13 +152,15 @@ class FollowDynamics(Method):
         settled = within | (resting >= _STEPS_AT_NOISE)
         stuck = rejections >= _MOST_REJECTIONS
         soared = largest(at.y) > float(jnp.finfo(size.dtype).max) ** 0.3
-        code = outcome(
-            (state.first & ~finite, RESULTS.nonfinite_input),
-            (settled & (growth == 0), RESULTS.successful),
-            ((within | rounded) & (resting >= _STEPS_TO_ESCAPE), RESULTS.stalled),
-            (has_run_away(at.y) | stuck & soared, RESULTS.nonlinear_divergence),
-            (stuck, RESULTS.nonfinite),
-        )
+        evidence = Evidence(
+            at_floor=settled,
+            spurious=growth != 0,
+            diverging=overflows_soon(at.y) | stuck & soared,
+            exhausted=stuck | (within | rounded) & (resting >= _STEPS_TO_ESCAPE),
+            failure=jnp.where(
+                stuck, to_code(RESULTS.nonfinite), to_code(RESULTS.stalled)
+            ),
+        ).refusing(state.first & ~finite, RESULTS.nonfinite_input)
         path = _Path(
             at,
             extent,
@@ -168,4 +171,4 @@ class FollowDynamics(Method):
             least_rate,
             jnp.asarray(False),
         )
-        return Proposal(jnp.where(error <= 1, trial, at.y), accepted, code), path
+        return Proposal(jnp.where(error <= 1, trial, at.y), accepted, evidence), path

@@ -1,0 +1,81 @@
+"""A trust region on residuals, and the choice of how to hold their Jacobian."""
+
+import dataclasses
+
+import equinox as eqx
+import lineax as lx
+
+from optsolve._iteration.trust_region import TrustRegionMethod
+from optsolve._linear.choice import is_default, is_iterative
+from optsolve._linear.kernels import SMALL
+from optsolve._linear.krylov import handles_rectangles
+from optsolve._linear.lu import LU
+from optsolve._linear.qr import QR
+from optsolve._linear.sparse import SparseLU
+from optsolve._linear.vectors import Scalar, Vector
+from optsolve._models import steps
+from optsolve._models.dense import GivenSolverModel, LUModel, QRModel
+from optsolve._models.matrix_free import MatrixFreeModel
+from optsolve._models.model import Linearisation, Model
+from optsolve._models.sparse import SparseModel
+from optsolve._problem.problem import Problem
+
+
+class ResidualMethod(TrustRegionMethod):
+    """Its restricted step is the dogleg, unless a subclass has another."""
+
+    linear_solver: eqx.AbstractVar[lx.AbstractLinearSolver | None]
+
+    def choose_model(self, problem: Problem) -> Model:
+        solver = self.linear_solver
+        square = self.kind == "root" and problem.outputs == problem.size
+        square = square and not handles_rectangles(solver)
+        if solver is not None and is_iterative(solver):
+            return MatrixFreeModel(problem, square, solver)
+        if problem.is_sparse:
+            return SparseModel(problem, square)
+        if isinstance(solver, SparseLU):
+            raise ValueError("`linear_solver=SparseLU()` needs `jacobian=Sparse()`.")
+        usual = is_default(solver) or isinstance(solver, LU | QR | lx.LU | lx.QR)
+        if solver is not None and not usual:
+            return GivenSolverModel(problem, solver)
+        # Holding unknowns at their bounds leaves more equations than free unknowns.
+        if square and problem.box is None and not isinstance(solver, QR | lx.QR):
+            return LUModel(problem, self.wants_reuse(problem) > 0)
+        return QRModel(problem)
+
+    def model(self, problem: Problem, differentiable: bool = False) -> Model:
+        return dataclasses.replace(
+            self.choose_model(problem), differentiable=differentiable
+        )
+
+    def wants_reuse(self, problem: Problem) -> float:
+        """`reuse_below`, where the model allows it."""
+        return 0.0
+
+    def reuse_below(self, problem: Problem) -> float:
+        model = self.choose_model(problem)
+        reusable = model.is_square and not isinstance(model, MatrixFreeModel)
+        return self.wants_reuse(problem) if reusable else 0.0
+
+    def forms_matrix(self, problem: Problem) -> bool:
+        return isinstance(self.choose_model(problem), LUModel | QRModel)
+
+    def krylov(self, problem: Problem) -> tuple[lx.AbstractLinearSolver, bool] | None:
+        model = self.choose_model(problem)
+        return (
+            (model.solver, not model.square)
+            if isinstance(model, MatrixFreeModel)
+            else None
+        )
+
+    def wants_derivative(self, problem: Problem) -> bool:
+        # A small Jacobian costs little more than the value, and most steps are taken.
+        # So are nearly all of those that solve a square system.
+        cheap = problem.size <= SMALL or self.choose_model(problem).is_square
+        return cheap and self.forms_matrix(problem) and not self.reuse_below(problem)
+
+    def restricted_step(
+        self, model: Model, here: Linearisation, region: steps.Region
+    ) -> tuple[Vector, Scalar]:
+        return steps.dogleg(model, here, region), region.damping
