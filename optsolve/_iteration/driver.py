@@ -279,7 +279,7 @@ def _better(problem: Problem, old: _Standing, new: _Standing) -> _Standing:
     stands = (old.code == SUCCESS) & ~overturned
     better = (new.code == SUCCESS) | (new.code == SUCCESS_AT_KINK) | lower & ~stands
     # The verdict describes the point returned, unless more steps could help.
-    code = jnp.where(better | (new.code == RUNNING) & ~stands, new.code, old.code)
+    code = jnp.where(better | (new.code == RUNNING), new.code, old.code)
     return new._replace(best=select(better, new.best, old.best), code=code)
 
 

@@ -39,6 +39,7 @@ from optsolve._solution import RESULTS, to_code
 # The second probe sees a slow mode that a fast one hid. A stall leaves the probes as
 # the only evidence, so it gets more.
 _PROBES_AT_CONVERGENCE, _PROBES_AT_STALL = 2, 6
+_FIRST_BAR = 0.5  # of a tolerance: a claim is then seldom refuted by a near miss
 
 
 class Seen(NamedTuple):
@@ -83,11 +84,10 @@ class _Probes(NamedTuple):
         size = jnp.maximum(norm(change), noise) + tiny(step.dtype)
         direction, image = step / size, change / size
         share = -dot(self.unexplained, image)
-        significant = jnp.sign(share) * jnp.maximum(jnp.abs(share) - noise, 0)
         return _Probes(
             self.count,
             self.unexplained + share * image,
-            self.error + significant * direction,
+            self.error + share * direction,
             direction,
             image,
             jnp.minimum(self.weakest, size / norm(step)),
@@ -193,7 +193,7 @@ class ProbedMethod(Method):
             Travel.begin(y),
             ~no,
         )
-        claim = _Claim(y, zero, no, zero + 1, no)
+        claim = _Claim(y, zero, no, zero + _FIRST_BAR, no)
         return y, State(self.begin(context, y), track, claim, _Probes.begin(zeros))
 
     def _tracked(
@@ -275,7 +275,8 @@ class ProbedMethod(Method):
         # With many unknowns a few probes may miss a slow direction, unless the method,
         # or a fresh start of it, agrees.
         agreed = final | (claim.error <= largest(floor / tolerance.at(y)))
-        at_floor = (largest(error) <= 1) & (agreed | (len(y) <= _PROBES_AT_STALL))
+        at_floor = largest(error) <= 1 + noise / state.probes.weakest
+        at_floor &= agreed | (len(y) <= _PROBES_AT_STALL)
         evidence = Evidence(
             tolerance.error(error * floor, y),
             at_floor=claim.stuck & at_floor,

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.ref import AbstractRef
 
 from optsolve._jax.closure import Closure
 from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, marked_equations, rewrite
@@ -52,9 +53,7 @@ def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
         or hasattr(lax, f"{name}_p")
     ):
         return Modes(name != "custom_vjp_call", name != "while")
-    if any(
-        isinstance(v.aval, jax.ref.AbstractRef) for v in (*eqn.invars, *eqn.outvars)
-    ):
+    if any(isinstance(v.aval, AbstractRef) for v in (*eqn.invars, *eqn.outvars)):
         return Modes(False, True)  # as in `jax.jacfwd`, `vmap` would batch its value
     params = eqn.primitive.get_bind_params(eqn.params)
     live = [i for i, v in enumerate(eqn.invars) if moving[i] and _is_inexact(v)]

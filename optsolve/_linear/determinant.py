@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from optsolve._batching.containment import gate, poison, shield
+from optsolve._batching.containment import gate, invalidate, shield
 from optsolve._linear.direct import Factors, LogDet
 from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.sparse import SparseFactors
@@ -58,5 +58,5 @@ def _contained(primals: Any, tangents: Any) -> tuple[LogDet, LogDet]:
     operator, factors = shield(primals[:2], ok)
     change = gate(tangents[0], ok)
     _, slopes = jax.jvp(lambda x: log_det(x, factors), (operator,), (change,))
-    sign, log_abs = (poison(slope, ~ok, tangents[0]) for slope in slopes)
+    sign, log_abs = (invalidate(slope, ~ok, tangents[0]) for slope in slopes)
     return value, (sign, log_abs)

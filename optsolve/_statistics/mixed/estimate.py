@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from optsolve._api.batch_map import batch_map
-from optsolve._batching.containment import poison
+from optsolve._batching.containment import invalidate
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.attach import Perturbation, attach_derivative
 from optsolve._iteration.reporting import ProgressBar
@@ -142,7 +142,9 @@ def _tangents(
         inverse.matrix, inverse.units * d_gradient
     )
     singular = ~inverse.identified[: here.study.population.random.size].all()
-    d_theta = poison(d_theta, singular, change.tangents, _SINGULAR if throw else None)
+    d_theta = invalidate(
+        d_theta, singular, change.tangents, _SINGULAR if throw else None
+    )
     return change.plus(at.theta, d_theta).push(lambda *xs: _floats(evaluated(*xs)))
 
 

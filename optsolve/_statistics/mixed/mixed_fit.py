@@ -16,7 +16,7 @@ from optsolve._api.entry_points import prepare
 from optsolve._api.flatten import Statement
 from optsolve._batching.errors import raise_if
 from optsolve._linear.vectors import Vector
-from optsolve._methods.gauss_newton import LevenbergMarquardt
+from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._problem.problem import check_dense_size
 from optsolve._solution import RESULT_NAMES, RESULTS, from_code, to_code
 from optsolve._statistics.data import Model, argument_names, checked_data
@@ -86,7 +86,10 @@ def _compiled(
         everywhere = jnp.full_like(theta, far)
         return everywhere if given is None else everywhere.at[: len(given)].set(given)
 
-    box = side(problem.lower, -np.inf), side(problem.upper, np.inf)
+    sides = (
+        (None, None) if problem.box is None else (problem.box.lower, problem.box.upper)
+    )
+    box = side(sides[0], -np.inf), side(sides[1], np.inf)
     likelihood = Likelihood(study, rows, box, options.how)
     start = unstarted(theta, len(rows.y), len(spreads))
     found = estimate(likelihood, start, *options[-3:])

@@ -136,7 +136,7 @@ def _with_defined_padding(
 
     Reverse mode would otherwise multiply that NaN by zero.
     """
-    if data.mask is None or len(data.mask) > 1 or not problem.is_straight_line:
+    if data.mask is None or len(data.mask) > 1 or not all(problem.modes):
         return data
     function = problem.function
     model = lambda y: function(_row(data, outputs).x, y)[0]
