@@ -8,6 +8,8 @@ nav:
   - Getting started: index.md
   - Choosing a solver: solvers.md
   - Fitting a population: fitting.md
+  - Intervals and likelihoods: inference.md
+  - Mixed effects: mixed.md
   - ODEs: odes.md
   - Linear solves: linear.md
   - Derivatives: derivatives.md

@@ -88,5 +88,5 @@ def package(session: nox.Session, source: str) -> None:
     session.chdir(scratch)
     session.install(f"optsolve @ {target}")
     session.run("python", "-c", _BASE_INSTALL, log=False)
-    session.install(f"optsolve[diffrax] @ {target}")
+    session.install(f"optsolve[diffrax,pandas,plot] @ {target}")
     session.run("python", "fit_population.py")

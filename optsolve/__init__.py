@@ -53,6 +53,7 @@ from optsolve._problem.problem import Point
 from optsolve._solution import RESULTS, Solution
 from optsolve._statistics.curve_fit import curve_fit
 from optsolve._statistics.fit import Fit
+from optsolve._statistics.global_fit import global_fit
 from optsolve._statistics.group import group
 from optsolve._statistics.likelihood_fit import likelihood_fit
 from optsolve._statistics.mixed.fit import MixedFit
@@ -114,6 +115,7 @@ __all__ = [
     "dai_yuan",
     "fixed_point",
     "fletcher_reeves",
+    "global_fit",
     "group",
     "hestenes_stiefel",
     "least_squares",

@@ -107,10 +107,15 @@ def _assembled(
     return covariance if free is None else covariance.of(free.T)
 
 
-def from_jacobian(columns: Float[Array, "n m"], free: Directions) -> Covariance:
-    """`(J^T J)^-1`, from the columns of the residuals' Jacobian."""
+def from_jacobian(
+    columns: Float[Array, "n m"], free: Directions, units: Vector | None = None
+) -> Covariance:
+    """`(J^T J)^-1`, from the columns of the residuals' Jacobian.
+
+    Times its `units`, a column's rounding is that of 1. By default so is its length.
+    """
     columns = _along(free, columns)
-    units = normaliser(norm(columns))
+    units = normaliser(norm(columns)) if units is None else units
     found = inverse_gram(columns * units[:, None])
     return _assembled(found, units, all_finite(columns), free)
 

@@ -59,7 +59,7 @@ def _compiled(
     problem, y = at_solution(statement, solution)
     options = statement.loss, absolute, inference.sandwich
     fitted = LeastSquares(problem, y, statement.f_scale, count, *options)
-    covariance, stderr, rank, _ = errors_of(fitted, solution.success)
+    covariance, stderr, rank, *_ = errors_of(fitted, solution.success)
     noise, profile = noise_of(statement, solution.fun, absolute), None
     if inference.profile and problem.size and problem.outputs:
         cost = partial(normal_cost, noise, solution, count - rank)

@@ -30,6 +30,11 @@ class Errors(NamedTuple):
     stderr: Vector
     rank: Int[Array, ""]
     saddle: Flag | None = None
+    blocks: tuple[Array, ...] = ()  # the rest of a covariance too large to form
+
+    @property
+    def spreads(self) -> list[Array]:
+        return [self.covariance, self.stderr, *self.blocks]
 
 
 def at_solution(statement: Statement, solution: Solution) -> tuple[Problem, Vector]:
@@ -84,7 +89,7 @@ class Fitted(eqx.Module):
 def _tangents(
     rebuild: Callable[[list[Any]], Fitted], change: Perturbation, *_: Any
 ) -> list[Array]:
-    return change.push(lambda *xs: list(rebuild(list(xs)).errors(change.live)[:2]))
+    return change.push(lambda *xs: rebuild(list(xs)).errors(change.live).spreads)
 
 
 def errors_of(fitted: Fitted, success: Flag) -> Errors:
@@ -93,11 +98,12 @@ def errors_of(fitted: Fitted, success: Flag) -> Errors:
     if problem.size == 0 or problem.outputs == 0:
         unknown = jnp.full((problem.size,) * 2, np.nan, fitted.y.dtype)
         return Errors(unknown, jnp.diagonal(unknown), jnp.zeros((), np.int32))
-    *spreads, rank, saddle = scheduled(lambda: fitted.errors(None))
-    spreads = [jnp.where(success, x, np.nan) for x in spreads]
+    found = scheduled(lambda: fitted.errors(None))
+    spreads = [jnp.where(success, x, np.nan) for x in found.spreads]
     # A success can have infinite errors, so lanes are contained whatever `throw` is.
     usable, (inputs, rebuild) = all_finite(spreads[1]), split_arrays(fitted)
-    covariance, stderr = attach_derivative(
+    covariance, stderr, *blocks = attach_derivative(
         partial(_tangents, rebuild), inputs, spreads, usable, usable, throw=False
     )
-    return Errors(covariance, stderr, jnp.where(success, rank, 0), saddle)
+    rank = jnp.where(success, found.rank, 0)
+    return Errors(covariance, stderr, rank, found.saddle, tuple(blocks))

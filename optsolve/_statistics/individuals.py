@@ -67,10 +67,19 @@ def individual(data: Data, index: int) -> Data:
 
 
 def for_each(function: Callable[..., Any], data: Data, *own: PyTree) -> Any:
-    """`function(data, *own)` of each individual, who sees no gaps in the data."""
+    """`function(data, *own)` of each individual."""
     rows, rest = split_rows(data)
-    one = lambda row, *own: function(without_gaps(joined(row, rest)), *own)
-    return jax.vmap(one)(rows, *own)
+    return eqx.filter_vmap(lambda row, *own: function(joined(row, rest), *own))(
+        rows, *own
+    )
+
+
+def without_any_gaps(data: Data) -> Data:
+    """`without_gaps` for each individual, so that none borrows another's `x`."""
+    if data.mask is None:
+        return data
+    filled = for_each(lambda d: dataclasses.replace(without_gaps(d), model=None), data)
+    return dataclasses.replace(filled, model=data.model)
 
 
 def with_float_data(data: Data, params: PyTree, density: Any = None) -> Data:

@@ -17,6 +17,7 @@ from optsolve._solution import (
     to_code,
 )
 from optsolve._statistics.fit import Fit
+from optsolve._statistics.global_result import GlobalFit
 from optsolve._statistics.march import Ending
 from optsolve._statistics.mixed.fit import MixedFit
 from optsolve._statistics.profile import Profile
@@ -69,8 +70,15 @@ def _of_one(solution: Solution) -> list[str]:
     if known := [f"{name} {x:.3f}" for name, x in criteria.items() if np.isfinite(x)]:
         lines.append(", ".join(known))
     notes = [*_correlations(solution), *_profile_notes(solution._profile)]
-    mixed = _variation_table(solution) if isinstance(solution, MixedFit) else []
-    return [*lines, "", *_estimate_table(solution), *mixed, "", *notes]
+    lines += ["", *_estimate_table(solution)]
+    if isinstance(solution, MixedFit):
+        lines += _variation_table(solution)
+    if isinstance(solution, GlobalFit):
+        own = (
+            solution._sharing.parted(x)[0] for x in (solution.value, solution.stderr)
+        )
+        lines += ["", *_spread_table(*own, np.ones(solution._individuals, bool))]
+    return [*lines, "", *notes]
 
 
 def _variation_table(fit: MixedFit) -> list[str]:
@@ -151,22 +159,24 @@ def _indices(flags: Any) -> str:
     return ", ".join(shown + ["..."] * (len(found) > _MOST_INDICES))
 
 
-def _across_fits(fit: Fit, solved: np.ndarray) -> list[str]:
+def _spread_table(value: Any, stderr: Any, solved: np.ndarray) -> list[str]:
     def row(name: str, values: np.ndarray, errors: np.ndarray) -> list[str]:
         # Entries of the data, not means of two, which infinite errors would make NaN.
         ranked = lambda x, q: np.sort(x[solved])[round(q * (solved.sum() - 1))]
         spread = [f"{ranked(values, q):.4g}" for q in (0.05, 0.5, 0.95)]
         return [name, *spread, f"{ranked(errors, 0.5):.3g}"]
 
-    values, stderr = (
-        list(named_entries(x, solved.ndim, "p")) for x in fit._estimates()[:2]
-    )
-    pairs = zip(values, stderr, strict=True)
+    entries = (named_entries(x, solved.ndim, "p") for x in (value, stderr))
+    pairs = zip(*entries, strict=True)
     rows = (row(name, values, errors) for (name, values), (_, errors) in pairs)
-    lines = _parameter_table(
-        ["parameter", "5%", "median", "95%", "median stderr"], rows
-    )
-    remarks = {"infinite stderr": np.isinf([errors for _, errors in stderr]).any(0)}
+    return _parameter_table(["parameter", "5%", "median", "95%", "median stderr"], rows)
+
+
+def _across_fits(fit: Fit, solved: np.ndarray) -> list[str]:
+    value, stderr, *_ = fit._estimates()
+    lines = _spread_table(value, stderr, solved)
+    errors = [x for _, x in named_entries(stderr, solved.ndim, "p")]
+    remarks = {"infinite stderr": np.isinf(errors).any(0)}
     if fit._profile is not None:
         ended = lambda how: (np.asarray(fit._profile.endings) == how).any((-2, -1))  # pyright: ignore[reportOptionalMemberAccess]
         limits = [x for _, x in named_entries(fit._profile.limits, solved.ndim, "p")]

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from optsolve._solution import check_concrete
 from optsolve._statistics.data import Data, Model, checked_data
-from optsolve._statistics.individuals import for_each, with_float_data
+from optsolve._statistics.individuals import for_each, with_float_data, without_any_gaps
 from optsolve._statistics.mixed.fit import MixedFit
 from optsolve._statistics.mixed.subject import noise_sd
 from optsolve._statistics.residuals import predict
@@ -28,9 +28,8 @@ def _predictions(data: Data, fit: MixedFit) -> Any:
             data, fit._individual(fit.value, index)
         )
 
-    return for_each(
-        both, with_float_data(data, fit.value), jnp.arange(fit._individuals)
-    )
+    data = without_any_gaps(with_float_data(data, fit.value))
+    return for_each(both, data, jnp.arange(fit._individuals))
 
 
 def diagnostics(

@@ -50,7 +50,7 @@ def oral_dose_by(adjoint):
             y0=jnp.array([x["dose"][0], 0.0]),
             args=rates,
             saveat=diffrax.SaveAt(ts=x["time"]),
-            stepsize_controller=diffrax.PIDController(rtol=1e-7, atol=1e-7),
+            stepsize_controller=diffrax.PIDController(rtol=1e-10, atol=1e-10),
             adjoint=adjoint,
             throw=False,
         )

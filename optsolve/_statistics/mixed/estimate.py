@@ -51,15 +51,8 @@ class Estimate(NamedTuple):
     evaluations: Int[Array, ""]
 
 
-def _one(
-    study: Study,
-    how: Approximation,
-    theta: Vector,
-    step: Vector,
-    recheck: Flag,
-    own: Any,
-) -> tuple[Marginal, Flag]:
-    row, last = own
+def _one(study: Study, how: Approximation, own: tuple) -> tuple[Marginal, Flag]:
+    row, last, (theta, step, recheck) = own
 
     def compute() -> tuple[Marginal, Flag]:
         start = last.u + matvec(last.slope, step)
@@ -77,8 +70,11 @@ def _summed(theta: Vector, each: Marginal, moved: Flag) -> Evaluation:
 def _evaluate(
     likelihood: Likelihood, theta: Vector, last: Evaluation, recheck: Flag
 ) -> Evaluation:
-    shared = likelihood.study, likelihood.how, theta, theta - last.theta, recheck
-    each, moved = batch_map(eqx.Partial(_one, *shared), (likelihood.rows, last.modes))
+    # These come from the last `batch_map`, so they are on its mesh and must be mapped.
+    repeated = lambda x: jnp.broadcast_to(x, (len(last.found), *x.shape))
+    trial = tuple(map(repeated, (theta, theta - last.theta, recheck)))
+    one = eqx.Partial(_one, likelihood.study, likelihood.how)
+    each, moved = batch_map(one, (likelihood.rows, last.modes, trial))
     return _summed(theta, each, moved.any())
 
 

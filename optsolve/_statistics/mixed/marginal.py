@@ -20,6 +20,7 @@ from jaxtyping import Array, Float
 
 from optsolve._api.entry_points import minimise
 from optsolve._batching.control import select, while_loop
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Scalar,
@@ -109,7 +110,7 @@ def _cost(
 ) -> tuple[Scalar, tuple[Vector, Matrix]]:
     """`F`, then `g` and the root of the conditional covariance."""
     cost, gradient, curvature = _curvature(study, row, how.expected, u, theta)
-    root, log_det = inverse_root(curvature)
+    root, log_det = inverse_root(once(curvature))
     if how.nodes > 1:
         points, logs = (x.astype(u.dtype) for x in _hermite_grid(how.nodes, len(u)))
         at = lambda z: study.joint(row, u + vecmat(z, root), theta)[0]

@@ -17,7 +17,7 @@ from optsolve._api.flatten import Statement
 from optsolve._batching.errors import raise_if
 from optsolve._linear.vectors import Vector
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
-from optsolve._problem.problem import check_dense_size
+from optsolve._problem.problem import Problem, check_dense_size
 from optsolve._solution import RESULT_NAMES, RESULTS, from_code, to_code
 from optsolve._statistics.data import Model, argument_names, checked_data
 from optsolve._statistics.individuals import count_individuals, with_float_data
@@ -49,11 +49,11 @@ class _Options(NamedTuple):
     progress: bool
 
 
-def _starting_noise(study: Study, rows: Row, typical: Vector, noise: Any) -> dict:
+def _starting_noise(problem: Problem, rows: Row, typical: Vector, noise: Any) -> dict:
     """As if the individuals did not differ, which errs on the safe, large side."""
     if callable(noise):
         return {}
-    function = study.problem.function
+    function, typical = problem.function, problem.project(typical)
     mean = jax.vmap(lambda row: function(row.x, typical)[0])(rows)
     used = jnp.isfinite(mean - rows.y) & (True if rows.mask is None else rows.mask)
     size = lambda x: jnp.sqrt(jnp.square(x).mean(where=used))
@@ -73,23 +73,14 @@ def _compiled(
     statement = dataclasses.replace(statement, args=data)
     problem, typical, density, rows = traced(statement, noise)
     spreads = lax.stop_gradient(spreads.astype(typical.dtype))
-    bare = dataclasses.replace(problem, lower=None, upper=None, may_freeze=False)
-    study = Study(bare, density, Population(spreads, {}, *options[:2]))
-    levels = _starting_noise(study, rows, problem.project(typical), noise)
-    study = dataclasses.replace(
-        study, population=Population(spreads, levels, *options[:2])
-    )
-    theta = study.population.start(typical)
+    levels = _starting_noise(problem, rows, typical, noise)
+    population = Population(spreads, levels, options.random, options.correlated)
+    theta = population.start(typical)
     check_dense_size(len(rows.y), len(theta) ** 2, "array of Hessians", "Fit fewer.")
-
-    def side(given: Any, far: float) -> Vector:
-        everywhere = jnp.full_like(theta, far)
-        return everywhere if given is None else everywhere.at[: len(given)].set(given)
-
-    sides = (
-        (None, None) if problem.box is None else (problem.box.lower, problem.box.upper)
-    )
-    box = side(sides[0], -np.inf), side(sides[1], np.inf)
+    study, far = Study(problem, density, population), jnp.full_like(theta, np.inf)
+    box, own = (-far, far), np.s_[: len(typical)]
+    if problem.box is not None:
+        box = (-far).at[own].set(problem.box.lower), far.at[own].set(problem.box.upper)
     likelihood = Likelihood(study, rows, box, options.how)
     start = unstarted(theta, len(rows.y), len(spreads))
     found = estimate(likelihood, start, *options[-3:])

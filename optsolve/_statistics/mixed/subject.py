@@ -16,9 +16,10 @@ from optsolve._api.flatten import Statement, flat_like, flatten
 from optsolve._derivatives.attach import is_inexact
 from optsolve._jax.closure import Closure, trace
 from optsolve._jax.jaxprs import rewrite
+from optsolve._jax.modes import supported_modes
 from optsolve._linear.vectors import Scalar, Vector, matvec
 from optsolve._problem.layout import Layout, is_complex
-from optsolve._problem.problem import Problem
+from optsolve._problem.problem import Problem, jacobian_rows
 from optsolve._statistics.data import Data
 from optsolve._statistics.fitted import differentiable
 from optsolve._statistics.individuals import individual, joined, split_rows
@@ -39,7 +40,11 @@ def _without_backsolve(eqn: core.JaxprEqn) -> core.JaxprEqn:
     if eqn.primitive.name != "custom_vjp_call":
         return eqn
     body = eqn.params["call_jaxpr"]
-    if "_loop_backsolve" not in str(body.jaxpr.debug_info.func_src_info):
+    loops = (e.source_info.traceback for e in body.eqns if e.primitive.name == "while")
+    callers = {
+        frame.function_name for stack in loops if stack for frame in stack.frames
+    }
+    if "_loop_backsolve" not in callers:
         return eqn
     return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
 
@@ -130,17 +135,21 @@ def _row(data: Data, outputs: Layout) -> Row:
 
 
 def _with_defined_padding(
-    problem: Problem, y0: Vector, data: Data, outputs: Layout
+    model: Closure, y0: Vector, data: Data, outputs: Layout
 ) -> Data:
     """Where the model is NaN at a masked point, make its `x` a gap, to be filled.
 
     Reverse mode would otherwise multiply that NaN by zero.
     """
-    if data.mask is None or len(data.mask) > 1 or not all(problem.modes):
+    moving = [False] * (len(model.jaxpr.in_avals) - 1) + [True]
+    if (
+        data.mask is None
+        or len(data.mask) > 1
+        or not all(supported_modes(model, moving))
+    ):
         return data
-    function = problem.function
-    model = lambda y: function(_row(data, outputs).x, y)[0]
-    finite = jnp.isfinite(jax.vjp(model, y0)[0] + jax.jacfwd(model)(y0).sum(1))
+    value, rows = jacobian_rows(lambda y: model(_row(data, outputs).x, y)[0], y0)
+    finite = jnp.isfinite(value + rows.sum(0))
     bad = ~finite.reshape(data.mask[0].shape) & ~data.mask[0]
     alike = lambda x: eqx.is_array(x) and is_inexact(x) and x.shape == bad.shape
     gap = lambda x: jnp.where(bad, np.nan, x) if alike(x) else x
@@ -174,5 +183,5 @@ def traced(
         density = trace(given, arrays, y, y, y0)
     own = dataclasses.replace(problem, function=model)
     rows, rest = split_rows(statement.args)
-    padded = lambda row: _with_defined_padding(own, y0, joined(row, rest), outputs)
+    padded = lambda row: _with_defined_padding(model, y0, joined(row, rest), outputs)
     return own, y0, density, jax.vmap(lambda row: _row(padded(row), outputs))(rows)
