@@ -67,10 +67,6 @@ class Banded(Structured):
     def shape(self) -> tuple[int, int]:
         return self.diagonals.shape[-1], self.diagonals.shape[-1]
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.diagonals.dtype
-
     def all_tags(self) -> frozenset[object]:
         holds = {
             lx.diagonal_tag: self.lower == self.upper == 0,

@@ -34,8 +34,8 @@ class Structured(lx.AbstractLinearOperator):
     def shape(self) -> tuple[int, int]: ...
 
     @property
-    @abc.abstractmethod
-    def dtype(self) -> np.dtype: ...
+    def dtype(self) -> np.dtype:
+        return jax.tree.leaves(self)[-1].dtype
 
     @abc.abstractmethod
     def factorise(self) -> Factorised:

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Inexact
 
 from optsolve._batching.scheduled import scheduled
@@ -44,10 +43,6 @@ class BlockDiagonal(Structured):
     def shape(self) -> tuple[int, int]:
         size = self.blocks.shape[-3] * self.blocks.shape[-2]
         return size, size
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.blocks.dtype
 
     def mv(self, vector: Array) -> Array:
         return block_product(self.blocks, vector)

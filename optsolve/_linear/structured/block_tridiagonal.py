@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Inexact
 
 from optsolve._linear.direct import LogDet, common_dtype
@@ -62,10 +61,6 @@ class BlockTridiagonal(Structured):
     def shape(self) -> tuple[int, int]:
         size = self.diagonal.shape[-3] * self.diagonal.shape[-2]
         return size, size
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.diagonal.dtype
 
     def mv(self, vector: Array) -> Array:
         return _product(self.lower, self.diagonal, self.upper, vector)

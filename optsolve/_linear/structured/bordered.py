@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Inexact
 
 from optsolve._linear.direct import LogDet, common_dtype
@@ -58,10 +57,6 @@ class Bordered(Structured):
     def shape(self) -> tuple[int, int]:
         size = sum(self.b.shape[-2:])
         return size, size
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.b.dtype
 
     def mv(self, vector: Array) -> Array:
         x, y = jnp.split(vector, [len(self.b)])

@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Inexact
 
 from optsolve._linear.direct import LogDet, common_dtype
@@ -52,10 +51,6 @@ class LowRankUpdate(Structured):
     @property
     def shape(self) -> tuple[int, int]:
         return self.u.shape[-2], self.u.shape[-2]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.u.dtype
 
     def mv(self, vector: Array) -> Array:
         return self.a.mv(vector) + matvec(self.u, vecmat(vector, self.v))
