@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import Bounds
 from optsolve._api.arrays import with_floats
-from optsolve._api.operators import flat_operator, inexact
+from optsolve._api.operators import flat_operator, inexact, minus_identity
 from optsolve._api.unknowns import (
     firm_precision,
     refuse_foreign,
@@ -218,7 +218,7 @@ def _trace_jacobian(
         given = statement.jacobian(statement.whole(unknowns), statement.args)
         operator = flat_operator(given, y, layout, outputs, "The result of `jacobian`")
         if statement.kind == "fixed_point":
-            return function_operator(lambda v: operator.mv(v) - v, y)
+            return minus_identity(operator, y)
         if statement.loss == "linear":
             return operator
         robust = lambda r: robust_residual(r, statement.loss, statement.f_scale)

@@ -14,6 +14,8 @@ from optsolve._api.arrays import as_array, from_nested
 from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.sparse import is_jax_sparse, sparse_matrix
+from optsolve._linear.structured.base import Structured
+from optsolve._linear.structured.parts import explicit, flat, has_structure
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import Layout, is_complex
 
@@ -46,6 +48,9 @@ def flat_operator(
     real = not any(map(is_complex, inputs.leaves + outputs.leaves))
     apply: Callable[[Any], Any]
     if isinstance(given, lx.AbstractLinearOperator):
+        if real and shape[0] == shape[1] and has_structure(given):
+            _check_shape((given.out_size(), given.in_size()), shape, argument)
+            return flat(explicit(given), inputs.dtype)
         found = given.out_size(), given.in_size()
         apply = lambda v: given.mv(_repacked(v, given.in_structure()))
     elif is_jax_sparse(given) and real:
@@ -71,6 +76,14 @@ def flat_operator(
         _repacked(apply(inputs.unflatten(v)), structure)
     )
     return function_operator(multiply, like)
+
+
+def minus_identity(operator: lx.AbstractLinearOperator, like: Array) -> Any:
+    if isinstance(operator, Structured):
+        shifted = operator.plus_diagonal(-jnp.ones_like(like))
+        if shifted is not None:
+            return explicit(shifted)
+    return function_operator(lambda v: operator.mv(v) - v, like)
 
 
 def _widest(tree: Any) -> Any:

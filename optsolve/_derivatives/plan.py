@@ -7,6 +7,7 @@ import lineax as lx
 from optsolve._iteration.method import Stage
 from optsolve._linear.choice import is_default, is_iterative
 from optsolve._linear.krylov import default_krylov, handles_rectangles
+from optsolve._linear.sparse import SparseLU
 from optsolve._problem.problem import Problem
 
 # A solver that held no matrix still gets a dense adjoint up to this many unknowns.
@@ -14,7 +15,7 @@ _ALWAYS_DENSE = 400
 
 
 class Plan(NamedTuple):
-    form: Literal["dense", "sparse", "free"]
+    form: Literal["dense", "sparse", "structured", "free"]
     solver: lx.AbstractLinearSolver | None  # `None` is our own choice
     on_gradient: bool  # whether the condition is `gradient = 0`, not `residual = 0`
 
@@ -30,6 +31,8 @@ def plan_for(
     square = problem.seeks_zero and problem.outputs == problem.size
     square = square and not problem.may_freeze
     if requested is not None and not is_default(requested):
+        if isinstance(requested, SparseLU) and problem.compression is not None:
+            return Plan("sparse", requested, not problem.seeks_zero)
         if not is_iterative(requested):
             return Plan("dense", requested, not problem.seeks_zero)
         takes_residual = square or (
@@ -44,7 +47,10 @@ def plan_for(
                     "free", default_krylov(problem.size, problem.dtype, True), True
                 )
             return Plan("free", solver, False)
-    if problem.is_sparse and (problem.compression is not None or problem.seeks_zero):
+    if problem.is_structured and square:
+        return Plan("structured", None, False)
+    given_entries = problem.is_sparse and not problem.is_structured
+    if problem.compression is not None or (given_entries and problem.seeks_zero):
         return Plan("sparse", None, not problem.seeks_zero)
     if problem.size <= _ALWAYS_DENSE or stages[0].method.forms_matrix(problem):
         return Plan("dense", None, not problem.seeks_zero)

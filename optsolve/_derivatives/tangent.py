@@ -1,7 +1,6 @@
 """The solution's tangent, from a condition `c(y, params) = 0` that holds there."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from optsolve._linear.direct import AbstractDirectSolver
 from optsolve._linear.krylov import function_operator, loosened
 from optsolve._linear.primitive import Solved, solve
 from optsolve._linear.sparse import SparseMatrix
+from optsolve._linear.structured.parts import magnitudes, transposed
 from optsolve._linear.system import System, constant
 from optsolve._linear.vectors import (
     Flag,
@@ -27,7 +27,6 @@ from optsolve._linear.vectors import (
     divide,
     largest,
     mask,
-    matvec,
     normaliser,
     probe,
 )
@@ -84,8 +83,11 @@ def _tags(setting: Setting) -> Any:
     plan, tags = setting.plan, setting.problem.tags
     if plan.solver is None:
         return ()
-    if plan.on_gradient or (isinstance(plan.solver, lx.CG) and not tags):
-        return lx.positive_semidefinite_tag
+    definite = {lx.positive_semidefinite_tag}
+    if plan.on_gradient:  # the tags of a minimum describe its Hessian, pinned or not
+        return definite if setting.problem.seeks_zero else definite | tags
+    if isinstance(plan.solver, lx.CG) and not tags:
+        return definite
     return tags if setting.free is None else ()
 
 
@@ -109,6 +111,13 @@ def _sparse_operator(setting: Setting, condition: Map) -> Any:
             stacked.values, stacked.rows % len(y), stacked.columns, matrix.shape
         )
     return stacked.operator()
+
+
+def _structured_operator(setting: Setting, condition: Map) -> Any:
+    problem = setting.problem
+    if problem.compression is None:
+        return problem.structured_jacobian(setting.y)
+    return problem.compression.banded(condition, setting.y)
 
 
 def _linearised(setting: Setting, condition: Map, y: Vector) -> Map:
@@ -142,15 +151,15 @@ def _probe_like(x: Array) -> Array:
     return probe(len(x), x.dtype) + jnp.zeros_like(x)
 
 
-def _solve_a_probe(system: System, dtype: Any, transposed: bool = False) -> Solved:
+def _solve_a_probe(system: System, dtype: Any, backward: bool = False) -> Solved:
     """A singular system still solves some right-hand sides, but not a generic one."""
     system = constant(system)
-    size = system.operator.in_size() if transposed else system.operator.out_size()
+    size = system.operator.in_size() if backward else system.operator.out_size()
     if is_iterative(system.solver):
         tolerance = jnp.asarray(0.01 / size**0.5, dtype)
         solver = loosened(system.solver, tolerance)
         system = System(system.operator, solver, system.options, system.state)
-    return solve(system, probe(size, dtype), transposed=transposed)
+    return solve(system, probe(size, dtype), transposed=backward)
 
 
 class _Linearisation(NamedTuple):
@@ -182,16 +191,11 @@ class _Linearisation(NamedTuple):
         left = self.as_rhs(self.condition(self.setting.y))
         error = solve(self.system, -left).value
         drift = self.drift(error, error)
-        if self.setting.plan.form == "dense":
-            sizes = jnp.abs(operator.as_matrix())
-            multiply_abs, scale = partial(matvec, sizes), sizes.sum(0)
-        else:
-            multiply_abs = operator.fn.with_values(jnp.abs(operator.fn.values))
-            scale = multiply_abs.T(jnp.ones_like(left))
+        scale = magnitudes(transposed(operator), jnp.ones_like(left))
         # A small entry is only known to the rounding of its row's largest, like the
         # slope of a saturated `tanh`. A change of that size is no evidence.
         noise = _ENTRY_ROUNDING * self.setting.problem.epsilon * largest(scale * error)
-        row_sizes = multiply_abs(jnp.abs(error) + divide(noise, scale))
+        row_sizes = magnitudes(operator, jnp.abs(error) + divide(noise, scale))
         turn = solve(self.system, drift).value
         turned = largest(scale * turn) > _DRIFT * largest(scale * error)
         return turned | (jnp.abs(drift) > _DRIFT * row_sizes).any()
@@ -239,6 +243,8 @@ def by_condition(
         operator, unit = _free_operator(setting, at_params, backward)
     elif plan.form == "dense":
         operator = _dense_operator(setting, at_params)
+    elif plan.form == "structured":
+        operator = _structured_operator(setting, at_params)
     else:
         operator = _sparse_operator(setting, at_params)
 

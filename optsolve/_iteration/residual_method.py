@@ -1,6 +1,7 @@
 """A trust region on residuals, and the choice of how to hold their Jacobian."""
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import lineax as lx
@@ -18,7 +19,16 @@ from optsolve._models.dense import GivenSolverModel, LUModel, QRModel
 from optsolve._models.matrix_free import MatrixFreeModel
 from optsolve._models.model import Linearisation, Model
 from optsolve._models.sparse import SparseModel
+from optsolve._models.structured import StructuredModel
 from optsolve._problem.problem import Problem
+
+
+def _sparse_model(problem: Problem, square: bool, solver: Any) -> Model:
+    # A detected band has its entries too, which SuperLU can damp exactly.
+    by_choice = square and is_default(solver)
+    if problem.is_structured and (by_choice or problem.compression is None):
+        return StructuredModel(problem, square)
+    return SparseModel(problem, square)
 
 
 class ResidualMethod(TrustRegionMethod):
@@ -31,9 +41,19 @@ class ResidualMethod(TrustRegionMethod):
         square = self.kind == "root" and problem.outputs == problem.size
         square = square and not handles_rectangles(solver)
         if solver is not None and is_iterative(solver):
+            if isinstance(solver, lx.LSMR) and problem.preconditioner is not None:
+                raise ValueError(
+                    '`lineax.LSMR` would ignore `options["preconditioner"]`. Use '
+                    "`lineax.Normal(lineax.CG(...))`."
+                )
             return MatrixFreeModel(problem, square, solver)
-        if problem.is_sparse:
-            return SparseModel(problem, square)
+        if problem.is_sparse and (is_default(solver) or isinstance(solver, SparseLU)):
+            return _sparse_model(problem, square, solver)
+        if problem.compression is not None:
+            raise ValueError(
+                f"`linear_solver={type(solver).__name__}()` needs a dense Jacobian, "
+                "but `jacobian=Sparse()` was given. Leave out one of them."
+            )
         if isinstance(solver, SparseLU):
             raise ValueError("`linear_solver=SparseLU()` needs `jacobian=Sparse()`.")
         usual = is_default(solver) or isinstance(solver, LU | QR | lx.LU | lx.QR)

@@ -34,7 +34,8 @@ class _DenseRowsLast:
         self.matrix = matrix.astype(np.promote_types(matrix.dtype, np.float64))
         self.scale = np.where(dense, _DEMOTION, 1)
         scaled = scipy.sparse.diags_array(self.scale) @ self.matrix
-        self.lu = scipy.sparse.linalg.splu(scaled.tocsc())
+        # With little fill, wide panels and supernodes only double the time.
+        self.lu = scipy.sparse.linalg.splu(scaled.tocsc(), panel_size=1, relax=1)
 
     def is_stable(self) -> bool:
         b = np.random.default_rng(0).normal(size=len(self.scale))

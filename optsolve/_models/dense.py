@@ -156,12 +156,16 @@ class GivenSolverModel(QRModel):
         jacobian = _jacobian_at(self.problem, point)
         here = super().linearise(point._replace(derivative=jacobian), previous)
         free = self.problem.free(point.y, here.gradient)
-        tags = self.problem.tags if free is None and self.problem.seeks_zero else ()
-        matrix = jacobian if free is None else jnp.where(free[None], jacobian, 0)
+        tags = self.problem.tags if self.problem.seeks_zero else ()
+        # Zeroing a held column would break what the tags promise. The whole step is
+        # then of use only while no bound holds an unknown.
+        masked = free is not None and not tags
+        matrix = jnp.where(free[None], jacobian, 0) if masked else jacobian  # pyright: ignore[reportOptionalSubscript]
         system = System(lx.MatrixLinearOperator(matrix, tags), self.solver, {})
         step, code, _ = solve(system.factorised(), -point.value)
         # A solver that truncates or fails must not pass a short step off as the error.
         whole = self.predict(here, step)[0] >= _WHOLE_STEP * here.decrement
+        whole &= masked or free is None or free.all()
         return here._replace(
             newton=lax.select((code == SUCCESS) & whole, step, here.newton)
         )

@@ -12,7 +12,11 @@ import scipy.sparse
 from jaxtyping import Array, Float
 
 from optsolve._linear.sparse import SparseMatrix
+from optsolve._linear.structured.banded import Banded
 from optsolve._problem.colouring import colour_columns
+
+# Up to this many diagonals, a band on the device is quicker than SuperLU on the host.
+_NARROW_BAND = 25
 
 
 class _Pattern:
@@ -46,6 +50,8 @@ class _Pattern:
 class Sparse(eqx.Module):
     """Pass as `jacobian=` to evaluate and factorise the Jacobian as a sparse matrix.
 
+    A square system whose pattern is a narrow band is solved as `Banded`, on the device.
+
     Args:
         pattern: A NumPy, SciPy or JAX sparse matrix that is non-zero wherever the
             Jacobian can be, with a row for each flattened output and a column for each
@@ -77,6 +83,24 @@ class Compression:
         """For the Hessian of a sum of squares that has this Jacobian."""
         ones = self.pattern.astype(np.int32)
         return Compression.of(scipy.sparse.csr_array((ones.T @ ones) != 0))
+
+    @property
+    def band(self) -> tuple[int, int] | None:
+        """The diagonals below and above the main one, if a square pattern has few."""
+        entries = self.pattern.tocoo()
+        below = entries.row.astype(np.int64) - entries.col
+        lower, upper = int(below.max(initial=0)), int(-below.min(initial=0))
+        square = entries.shape[0] == entries.shape[1]
+        return (lower, upper) if square and lower + upper < _NARROW_BAND else None
+
+    def banded(
+        self, function: Callable[[Array], Array], y: Float[Array, " n"]
+    ) -> Banded:
+        assert self.band is not None
+        (lower, upper), matrix = self.band, self.evaluate(function, y)
+        diagonals = jnp.zeros((lower + upper + 1, len(y)), matrix.values.dtype)
+        places = diagonals.at[upper + matrix.rows - matrix.columns, matrix.columns]
+        return Banded(places.set(matrix.values, unique_indices=True), lower, upper)
 
     def evaluate(
         self, function: Callable[[Array], Array], y: Float[Array, " n"]

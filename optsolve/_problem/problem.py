@@ -15,14 +15,15 @@ from optsolve._jax.closure import Closure
 from optsolve._jax.identity import at_identity
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._jax.modes import Modes, forward_variant, supported_modes
+from optsolve._linear.direct import DENSE_LIMIT
 from optsolve._linear.krylov import function_operator, options_for
 from optsolve._linear.sparse import SparseMatrix, is_sparse
+from optsolve._linear.structured.base import Structured
 from optsolve._linear.vectors import Vector, mask
 from optsolve._problem.compression import Compression
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, Kind, Optimality
 
-DENSE_LIMIT = 2**28  # entries: 2 GiB in float64
 # Up to this many unknowns, forward mode beats a checkpointed reverse pass.
 _FEW_DIRECTIONS = 8
 
@@ -120,10 +121,22 @@ class Problem(eqx.Module):
 
     @property
     def is_sparse(self) -> bool:
+        """Whether the Jacobian comes as a sparse matrix or a structured operator."""
         if self.given_jacobian is None:
             return self.compression is not None
-        given = self.given_jacobian
-        return is_sparse(given.rebuild(given.jaxpr.out_avals))
+        return self.is_structured or is_sparse(self._given_operator)
+
+    @property
+    def is_structured(self) -> bool:
+        if self.given_jacobian is None:
+            return self.compression is not None and self.compression.band is not None
+        return isinstance(self._given_operator, Structured)
+
+    @property
+    def _given_operator(self) -> Any:
+        """What `jacobian=` returns, with types in place of its arrays."""
+        assert self.given_jacobian is not None
+        return self.given_jacobian.rebuild(self.given_jacobian.jaxpr.out_avals)
 
     def spacing(self, y: Vector) -> Vector:
         """The rounding error of each unknown."""
@@ -221,13 +234,21 @@ class Problem(eqx.Module):
     def sparse_jacobian(self, y: Vector) -> SparseMatrix:
         if self.given_jacobian is not None:
             return self.given_jacobian(y).fn
+        return self._compressed().evaluate(lambda y: self._forward(y)[0], y)
+
+    def structured_jacobian(self, y: Vector) -> Structured:
+        if self.given_jacobian is not None:
+            return self.given_jacobian(y)
+        return self._compressed().banded(lambda y: self._forward(y)[0], y)
+
+    def _compressed(self) -> Compression:
         assert self.compression is not None
         if not self.modes.forward:
             raise TypeError(
                 "`jacobian=Sparse()` needs forward-mode derivatives, which `fn` does "
                 "not allow. Give its `custom_vjp` or callback a `jax.custom_jvp`."
             )
-        return self.compression.evaluate(lambda y: self._forward(y)[0], y)
+        return self.compression
 
     def jacobian_operator(self, y: Vector) -> lx.AbstractLinearOperator:
         """The Jacobian as products alone."""

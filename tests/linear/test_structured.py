@@ -197,6 +197,7 @@ def test_failed_lanes_are_named_and_add_nothing_to_a_gradient():
     assert_allclose([sign, log_abs], [[1, 0, np.nan], [np.log(4), -np.inf, np.nan]])
 
 
+@pytest.mark.exhaustive
 def test_a_gradient_under_shard_map():
     ours, dense = _losses(CASES["updated product"])
     parts, vector = CASES["updated product"].parts(np.float64, (2,)), _normal(6)
@@ -264,7 +265,7 @@ def test_a_rectangular_product_with_a_sparse_part():
     assert_allclose(found, np.linalg.lstsq(np.kron(a, b), vector)[0])
 
 
-@pytest.mark.parametrize("size", [3, 12])
+@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.exhaustive), 12])
 def test_the_determinants_of_lineax_operators(size):
     def both(a):
         definite, triangle = a @ a.T, jnp.tril(a)
