@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._api.unknowns import refuse_a_pair_for_each, spread_over
+from optsolve._api.unknowns import refuse_a_pair_for_each, spread_over, with_every_key
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._iteration.method import Solver
 from optsolve._jax.closure import is_tracer
@@ -152,13 +152,6 @@ class Bounds(eqx.Module):
     may_freeze: bool = eqx.field(static=True)
 
 
-def _with_every_key(bound: PyTree, unknowns: PyTree) -> PyTree:
-    """A key left out is unbounded. A misspelt one stays, and so is refused."""
-    if not (type(bound) is dict and type(unknowns) is dict):
-        return bound
-    return bound | {k: _with_every_key(bound.get(k), x) for k, x in unknowns.items()}
-
-
 def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
     if bounds is None:
         return None
@@ -170,7 +163,7 @@ def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
     if bounds[0] is None and bounds[1] is None:
         return None
     refuse_a_pair_for_each(bounds, unknowns)
-    lower, upper = (_with_every_key(bound, unknowns) for bound in bounds)
+    lower, upper = (with_every_key(bound, unknowns) for bound in bounds)
     lower = spread_over(lower, unknowns, -np.inf, "The lower bound in `bounds`")
     upper = spread_over(upper, unknowns, np.inf, "The upper bound in `bounds`")
     may_freeze = False

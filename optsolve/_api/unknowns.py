@@ -84,6 +84,13 @@ def _is_weak(x: Any) -> bool:
     return getattr(x, "weak_type", False)
 
 
+def with_every_key(given: PyTree, unknowns: PyTree) -> PyTree:
+    """A key left out of a dict is `None`. A misspelt one stays, and so is refused."""
+    if not (type(given) is dict and type(unknowns) is dict):
+        return given
+    return given | {k: with_every_key(given.get(k), x) for k, x in unknowns.items()}
+
+
 def spread_over(
     value: PyTree, unknowns: PyTree, missing: float, argument: str
 ) -> PyTree:

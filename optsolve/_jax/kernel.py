@@ -15,7 +15,7 @@ import jax
 from jax import lax
 from jax.extend import core
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from optsolve._jax.closure import trace
 from optsolve._jax.fusion import ATTRIBUTES, keep_call
@@ -116,9 +116,16 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
     return outputs
 
 
+def _batch(args: Any, dims: Any, *, jaxpr: core.ClosedJaxpr) -> tuple[Any, list[int]]:
+    """An outer level of a batch is being tiled, and marks its own loops afterwards."""
+    outputs = jax.vmap(lambda *xs: evaluate(jaxpr, *xs), tuple(dims))(*args)
+    return outputs, [0] * len(outputs)
+
+
 _kernel_p = opaque_primitive("optsolve_kernel")
 _kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_kernel_p, _lower)
+batching.primitive_batchers[_kernel_p] = _batch
 
 
 def _wrap_loop(eqn: core.JaxprEqn) -> core.JaxprEqn:

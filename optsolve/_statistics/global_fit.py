@@ -13,9 +13,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 from optsolve._api.arguments import Bounds
 from optsolve._api.entry_points import prepare
 from optsolve._api.failure import raise_on_failure, what_is_left
-from optsolve._api.flatten import Statement, flat_like, flatten
+from optsolve._api.flatten import Statement, flat_like
 from optsolve._api.solve import Settings
-from optsolve._api.unknowns import spread_over
+from optsolve._api.unknowns import spread_over, with_every_key
 from optsolve._iteration.method import Solver
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import matmul
@@ -32,9 +32,8 @@ from optsolve._statistics.fitted import at_solution, errors_of
 from optsolve._statistics.global_result import GlobalFit, Sharing
 from optsolve._statistics.individuals import (
     count_individuals,
+    flatten_first,
     for_each,
-    individual,
-    with_every_key,
     with_float_data,
     without_any_gaps,
 )
@@ -61,12 +60,8 @@ def _restated(
     """The problem in `(own, shared)` arrays, and the layout of a row of residuals."""
     data = with_float_data(statement.args, statement.whole(statement.unknowns))
     data = without_any_gaps(data)
-    problem, y0, rebuild = flatten(
-        dataclasses.replace(statement, args=individual(data, 0))
-    )
-    fun = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
-    outputs, start = Layout.of(fun, y0.dtype), problem.layout.unflatten(y0)
-    parts = eqx.partition(start, shared)[::-1]
+    problem, y0, outputs = flatten_first(dataclasses.replace(statement, args=data))
+    parts = eqx.partition(problem.layout.unflatten(y0), shared)[::-1]
     sharing = Sharing(*(Layout.of(part, y0.dtype) for part in parts))
 
     def each(unknowns: tuple[Array, Array], data: Data) -> Array:

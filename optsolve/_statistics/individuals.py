@@ -11,6 +11,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from optsolve._api.arrays import with_floats
+from optsolve._api.flatten import Statement, flatten
+from optsolve._linear.vectors import Vector
+from optsolve._problem.layout import Layout
+from optsolve._problem.problem import Problem
 from optsolve._statistics.data import Data
 from optsolve._statistics.missing import without_gaps
 from optsolve._statistics.residuals import predict
@@ -66,6 +70,14 @@ def individual(data: Data, index: int) -> Data:
     return joined(jax.tree.map(lambda x: x[index], rows), rest)
 
 
+def flatten_first(statement: Statement) -> tuple[Problem, Vector, Layout]:
+    """The first individual's problem, its start, and the layout of its output."""
+    first = dataclasses.replace(statement, args=individual(statement.args, 0))
+    problem, y0, rebuild = flatten(first)
+    fun = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
+    return problem, y0, Layout.of(fun, y0.dtype)
+
+
 def for_each(function: Callable[..., Any], data: Data, *own: PyTree) -> Any:
     """`function(data, *own)` of each individual."""
     rows, rest = split_rows(data)
@@ -92,10 +104,3 @@ def with_float_data(data: Data, params: PyTree, density: Any = None) -> Data:
             density(one.y, mean, one.x, params)
 
     return with_floats(use, data)
-
-
-def with_every_key(given: PyTree, like: PyTree) -> PyTree:
-    """A key left out of a dict is `None`. A misspelt one stays, and so is refused."""
-    if not (type(given) is dict and type(like) is dict):
-        return given
-    return given | {k: with_every_key(given.get(k), x) for k, x in like.items()}

@@ -17,6 +17,7 @@ from optsolve._derivatives.attach import Perturbation, attach_derivative
 from optsolve._iteration.reporting import ProgressBar
 from optsolve._jax.closure import split_arrays
 from optsolve._linear.vectors import Flag, Vector, matvec
+from optsolve._problem.optimality import Box
 from optsolve._solution import RESULTS, RUNNING, SUCCESS, to_code
 from optsolve._statistics.covariance import Covariance, from_hessian
 from optsolve._statistics.mixed.marginal import (
@@ -28,7 +29,7 @@ from optsolve._statistics.mixed.marginal import (
     joint_gradient,
     mode_response,
 )
-from optsolve._statistics.mixed.outer import Box, Evaluation, held_by, maximise
+from optsolve._statistics.mixed.outer import Evaluation, maximise
 from optsolve._statistics.mixed.subject import Row, Study
 
 _SINGULAR = (
@@ -90,8 +91,8 @@ def unstarted(theta: Vector, individuals: int, effects: int) -> Evaluation:
 
 def covariance_at(box: Box, at: Evaluation, conditional: bool = False) -> Covariance:
     """`conditional` holds the parameters on a bound, and not only the frozen."""
-    held = held_by(box, at)
-    free = jnp.diag((~held if conditional else box[0] != box[1]).astype(at.theta.dtype))
+    held = ~box.free(at.theta, at.gradient)
+    free = jnp.diag((~held if conditional else ~box.frozen).astype(at.theta.dtype))
     return from_hessian(at.hessian, at.gradient, at.theta, free, held)[0]
 
 
@@ -128,10 +129,10 @@ def _tangents(
         return _summed(theta, each, unused)
 
     def bound(*inputs: Array) -> Vector:
-        lower, upper = rebuild(list(inputs)).box
-        return jnp.where(at.theta <= here.box[0], lower, upper)
+        box = rebuild(list(inputs)).box
+        return jnp.where(at.theta <= box.lower, box.lower, box.upper)
 
-    d_held = jnp.where(held_by(here.box, at), change.push(bound), 0)
+    d_held = jnp.where(here.box.free(at.theta, at.gradient), 0, change.push(bound))
     d_gradient = change.plus(at.theta, d_held).push(lambda *xs: evaluated(*xs).gradient)
     inverse = covariance_at(here.box, at, conditional=True)
     d_theta = d_held - inverse.units * matvec(
@@ -153,11 +154,11 @@ def estimate(
 ) -> Estimate:
     inputs, rebuild = split_arrays(likelihood)
     fixed, start = rebuild(lax.stop_gradient(inputs)), lax.stop_gradient(start)
-    lower, upper = fixed.box
+    ordered = (fixed.box.lower <= fixed.box.upper).all()
     empty = ~jnp.any(jax.vmap(lambda row: row.observed)(fixed.rows))
     refused = jnp.where(empty, to_code(RESULTS.no_data), RUNNING)
-    refused = jnp.where((lower <= upper).all(), refused, to_code(RESULTS.bad_bounds))
-    start = start._replace(theta=jnp.clip(start.theta, lower, upper))
+    refused = jnp.where(ordered, refused, to_code(RESULTS.bad_bounds))
+    start = start._replace(theta=fixed.box.project(start.theta))
     bar = ProgressBar("step") if progress else None
     observe = None if bar is None else bar.count_step
     end = maximise(

@@ -41,7 +41,7 @@ Matrix = Float[Array, "k k"]
 
 # A solve that noise stops this many conditional standard deviations from the mode still
 # gives the cost to the square of that.
-_NEAR_MODE = 0.03
+_NEAR_MODE = 0.1
 _OTHER_MODE = 0.01  # a joint log density that is higher by this much is another peak's
 
 

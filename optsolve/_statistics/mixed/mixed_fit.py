@@ -17,6 +17,7 @@ from optsolve._api.flatten import Statement
 from optsolve._batching.errors import raise_if
 from optsolve._linear.vectors import Vector
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
+from optsolve._problem.optimality import Box
 from optsolve._problem.problem import Problem, check_dense_size
 from optsolve._solution import RESULT_NAMES, RESULTS, from_code, to_code
 from optsolve._statistics.data import Model, argument_names, checked_data
@@ -65,6 +66,17 @@ def _starting_noise(problem: Problem, rows: Row, typical: Vector, noise: Any) ->
     return {name: usable(sizes[name]) for name in NOISE_TERMS[noise]}
 
 
+def _widened(box: Box | None, theta: Vector) -> Box:
+    """Bounds on the typical values, and none on the rest of `theta`."""
+    far = jnp.full_like(theta, np.inf)
+    if box is None:
+        return Box(-far, far, False)
+    own = np.s_[: len(box.lower)]
+    return Box(
+        (-far).at[own].set(box.lower), far.at[own].set(box.upper), box.may_freeze
+    )
+
+
 @eqx.filter_jit
 def _compiled(
     statement: Statement, spreads: Vector, noise: Any, options: _Options
@@ -77,11 +89,8 @@ def _compiled(
     population = Population(spreads, levels, options.random, options.correlated)
     theta = population.start(typical)
     check_dense_size(len(rows.y), len(theta) ** 2, "array of Hessians", "Fit fewer.")
-    study, far = Study(problem, density, population), jnp.full_like(theta, np.inf)
-    box, own = (-far, far), np.s_[: len(typical)]
-    if problem.box is not None:
-        box = (-far).at[own].set(problem.box.lower), far.at[own].set(problem.box.upper)
-    likelihood = Likelihood(study, rows, box, options.how)
+    study = Study(problem, density, population)
+    likelihood = Likelihood(study, rows, _widened(problem.box, theta), options.how)
     start = unstarted(theta, len(rows.y), len(spreads))
     found = estimate(likelihood, start, *options[-3:])
     return assembled(statement, likelihood, found, options.inference, options.max_steps)

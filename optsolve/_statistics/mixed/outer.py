@@ -15,6 +15,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from optsolve._batching.control import select, while_loop
+from optsolve._iteration.acceptance import ACCEPTABLE, GOOD, POOR
+from optsolve._iteration.convergence import Evidence, judge
+from optsolve._iteration.tolerance import MANY_ROUNDINGS
 from optsolve._linear.vectors import (
     Flag,
     Scalar,
@@ -26,15 +29,15 @@ from optsolve._linear.vectors import (
     norm,
     vecmat,
 )
-from optsolve._solution import RESULTS, RUNNING, outcome, to_code
+from optsolve._problem.optimality import Box
+from optsolve._solution import RESULTS, RUNNING, to_code
 from optsolve._statistics.mixed.marginal import Mode
 
-_ACCEPTABLE, _POOR, _GOOD = 1e-4, 0.25, 0.75  # actual over predicted decrease
-# A decrement of 0.03 standard errors. Below it the noise of an ODE solve or of rounding
-# may hide a decrease, so steps are judged by the decrement, and a stall is a success.
-_FAINT = 1e-3
-_PATIENCE = 5  # faint steps without progress
-_NEAR = 1.0  # the decrement at which every mode is sought afresh, once
+# Decrements. Within a standard error the cost is nearly quadratic, and the noise of an
+# ODE solve or of rounding may hide a decrease: a smaller decrement then shows one.
+# Every mode is sought afresh there, once. Within a tenth, a stall is a success.
+_NEAR, _FAINT = 1.0, 0.01
+_PATIENCE = 5  # steps there without progress
 _SETTLED = 0.1  # a step that is small beside the unknown, or its least standard error
 _DAMPINGS = 2.0 ** np.arange(-40, 0.5, 0.5)  # shares of one that is surely enough
 
@@ -79,16 +82,8 @@ class State(NamedTuple):
     code: Int[Array, ""]
 
 
-Box = tuple[Vector, Vector]
-
-
-def held_by(box: Box, at: Evaluation) -> Bool[Array, " n"]:
-    low, high = at.theta <= box[0], at.theta >= box[1]
-    return low & (at.gradient > 0) | high & (at.gradient < 0) | low & high
-
-
 def _model(box: Box, at: Evaluation, scale: Vector) -> _Model:
-    free, eps = ~held_by(box, at), epsilon(scale.dtype)
+    free, eps = box.free(at.theta, at.gradient), epsilon(scale.dtype)
     hessian = jnp.where(free[:, None] & free[None] & at.found.all(), at.hessian, 0)
     # The scores give a scale also where the cost happens not to curve.
     information = jnp.where(free & at.found.all(), jnp.square(at.scores).mean(0), 0)
@@ -115,47 +110,60 @@ def _trial(box: Box, state: State) -> tuple[Vector, Scalar]:
     )
     stuck = model.saddle & (jnp.abs(step[0]) < jnp.abs(push))
     step = step.at[0].set(jnp.where(stuck, push, step[0]))
-    trial = jnp.clip(best.theta + model.unscaled(step), *box)
+    trial = box.project(best.theta + model.unscaled(step))
     step = trial - best.theta
     return trial, -dot(step, best.gradient + matvec(best.hessian, step) / 2)
 
 
-def _verdict(state: State) -> Int[Array, ""]:
+def _evidence(state: State) -> Evidence:
     model, best = state.model, state.best
-    newton, eps = model.unscaled(model.parts / model.values), epsilon(best.cost.dtype)
+    newton = model.unscaled(model.parts / model.values)
+    tolerance = epsilon(best.cost.dtype) ** (2 / 3)
     # As a parameter runs away, its standard error outgrows the steps that it takes.
     size = jnp.maximum(jnp.abs(best.theta) / 10, 1 / model.scale)
     settled = (jnp.abs(newton) <= _SETTLED * size).all()
-    stuck = (state.idle >= _PATIENCE) | (state.radius < eps ** (2 / 3))
-    close = model.decrement <= jnp.where(stuck, _FAINT, eps ** (2 / 3))
-    return outcome(
-        (~jnp.isfinite(best.cost), RESULTS.nonfinite_input),
-        (~best.found.all(), RESULTS.stalled),
-        (close & settled, RESULTS.successful),
-        (close & stuck, RESULTS.nonlinear_divergence),
-        (stuck & state.failed.any(), RESULTS.nonfinite),
-        (stuck, RESULTS.stalled),
-    )
+    stuck = (state.idle >= _PATIENCE) | (state.radius < tolerance)
+    at_floor = stuck & (model.decrement <= _FAINT)
+    failures = map(to_code, (RESULTS.nonfinite, RESULTS.stalled))
+    evidence = Evidence(
+        error=jnp.sqrt(model.decrement / tolerance),
+        at_floor=at_floor,
+        spurious=~settled,
+        diverging=at_floor & ~settled,
+        exhausted=stuck,
+        failure=jnp.where(state.failed.any(), *failures),
+    ).refusing(~best.found.all(), RESULTS.stalled)
+    return evidence.refusing(~jnp.isfinite(best.cost), RESULTS.nonfinite_input)
+
+
+def _ratio(state: State, new: Evaluation, model: _Model, predicted: Scalar) -> Scalar:
+    """Of the actual decrease to the predicted one, or a stand-in for it."""
+    before = state.model.decrement
+    ratio = jnp.where(predicted > 0, (state.best.cost - new.cost) / predicted, -1)
+    ratio = jnp.where(before <= _FAINT, -1, ratio)
+    rounding = MANY_ROUNDINGS * epsilon(ratio.dtype) * jnp.abs(new.cost)
+    hidden = jnp.maximum(before, new.cost - state.best.cost) < _NEAR + rounding
+    ratio = jnp.where(hidden & (model.decrement < before) | new.moved, 1, ratio)
+    return jnp.where(new.found.all(), ratio, -1)
+
+
+def _resized(state: State, step: Vector, ratio: Scalar) -> Scalar:
+    length = norm(state.model.scale * step)
+    grown = jnp.maximum(state.radius, jnp.where(ratio > GOOD, 3 * length, 0))
+    return jnp.where(ratio < POOR, length / 3, grown)
 
 
 def _advance(evaluate: Callable[..., Evaluation], box: Box, state: State) -> State:
     first, best, before = state.evaluations == 0, state.best, state.model.decrement
     trial, predicted = _trial(box, state)
-    trial = jnp.where(first, best.theta, trial)
     recheck = state.recheck & (before < _NEAR)
-    new = evaluate(trial, best, recheck)
-    model, valid = _model(box, new, state.model.scale), new.found.all()
-
-    ratio = jnp.where(valid & (predicted > 0), (best.cost - new.cost) / predicted, -1)
-    noise = 4 * epsilon(trial.dtype) * jnp.abs(best.cost)
-    faint = valid & (before <= jnp.maximum(_FAINT, 16 * noise))
-    ratio = jnp.where(faint, jnp.where(model.decrement < before, 1, -1), ratio)
-    accepted = first | (ratio > _ACCEPTABLE) | valid & new.moved
-    length = norm(state.model.scale * (trial - best.theta))
-    grown = jnp.where(
-        ratio > _GOOD, jnp.maximum(state.radius, 3 * length), state.radius
+    new = evaluate(jnp.where(first, best.theta, trial), best, recheck)
+    model = _model(box, new, state.model.scale)
+    ratio = _ratio(state, new, model, predicted)
+    accepted, radius = (
+        first | (ratio > ACCEPTABLE),
+        _resized(state, trial - best.theta, ratio),
     )
-    radius = jnp.where((ratio < _POOR) & ~new.moved, length / 3, grown)
     progress = accepted & (model.decrement < before / 4)
     state = State(
         best=select(accepted, new, best),
@@ -163,11 +171,11 @@ def _advance(evaluate: Callable[..., Evaluation], box: Box, state: State) -> Sta
         radius=jnp.where(first, jnp.maximum(norm(model.parts), 1), radius),
         failed=~new.found,
         recheck=state.recheck & ~recheck | new.moved,
-        idle=jnp.where(faint & ~progress, state.idle + 1, 0),
+        idle=jnp.where((before <= _FAINT) & ~progress, state.idle + 1, 0),
         evaluations=state.evaluations + 1,
         code=state.code,
     )
-    return state._replace(code=_verdict(state))
+    return state._replace(code=judge(_evidence(state)))
 
 
 def maximise(

@@ -15,11 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from optsolve._api.unknowns import spread_over
+from optsolve._api.unknowns import spread_over, with_every_key
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import Vector, concatenate_leaves
 from optsolve._statistics.covariance import safe_sqrt
-from optsolve._statistics.individuals import with_every_key
 
 NOISE_TERMS = {
     "additive": ("additive",),

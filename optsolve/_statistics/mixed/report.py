@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._api.flatten import Statement
 from optsolve._linear.vectors import Scalar, Vector, count, divide, matmul
+from optsolve._problem.optimality import Box
 from optsolve._solution import RESULTS, SUCCESS, Solution, from_code
 from optsolve._statistics.covariance import Covariance, safe_sqrt
 from optsolve._statistics.fit import Uncertainty
@@ -32,12 +33,13 @@ def _profile(
     def refit(
         start: Vector, lower: Vector, upper: Vector
     ) -> tuple[Vector, Scalar, RESULTS]:
-        held = dataclasses.replace(likelihood, box=(lower, upper))
+        held = dataclasses.replace(likelihood, box=Box(lower, upper, True))
         end = estimate(held, found.at._replace(theta=start), max_steps)
         return end.at.theta, end.at.cost, from_code(end.code)
 
     at, layout = found.at, likelihood.study.problem.layout
-    minimum = Minimum(refit, at.theta, at.cost, *likelihood.box, found.code == SUCCESS)
+    sides = likelihood.box.lower, likelihood.box.upper
+    minimum = Minimum(refit, at.theta, at.cost, *sides, found.code == SUCCESS)
     rows = covariance_at(likelihood.box, at).dense[: layout.size]
     target = critical_value(level, None, at.theta.dtype)
     return profile_of(minimum, np.arange(layout.size), rows, target, layout.unflatten)

@@ -12,9 +12,9 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jaxtyping import Array, Bool, Float, PyTree
 
-from optsolve._api.flatten import Statement, flat_like, flatten
+from optsolve._api.flatten import Statement, flat_like
 from optsolve._derivatives.attach import is_inexact
-from optsolve._jax.closure import Closure, trace
+from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.jaxprs import rewrite
 from optsolve._jax.modes import supported_modes
 from optsolve._linear.vectors import Scalar, Vector, matvec
@@ -22,7 +22,7 @@ from optsolve._problem.layout import Layout, is_complex
 from optsolve._problem.problem import Problem, jacobian_rows
 from optsolve._statistics.data import Data
 from optsolve._statistics.fitted import differentiable
-from optsolve._statistics.individuals import individual, joined, split_rows
+from optsolve._statistics.individuals import flatten_first, for_each, individual
 from optsolve._statistics.missing import without_gaps
 from optsolve._statistics.mixed.population import Population
 from optsolve._statistics.residuals import predict
@@ -31,6 +31,7 @@ _LOG_ROOT_TAU = float(np.log(2 * np.pi) / 2)
 
 
 def predictions(params: PyTree, data: Data) -> list[Array]:
+    """`predict`, in the order of arguments that a `Statement` wants."""
     return predict(data, params)
 
 
@@ -105,14 +106,24 @@ def noise_sd(noise: dict[str, Any], mean: Array) -> Array:
     return jnp.sqrt(noise["additive"] ** 2 + jnp.square(noise["proportional"] * mean))
 
 
-def _traced_density(
-    noise: Callable[..., Any], data: Data, whole: Callable[..., Any], outputs: Layout
-) -> Callable[..., Array]:
-    treedef = jax.tree.structure(data.y)
+def _traced(
+    first: Data,
+    noise: Any,
+    whole: Callable[[Vector], PyTree],
+    y0: Vector,
+    outputs: Layout,
+) -> tuple[Closure, Closure | None]:
+    """The model and the user's density, if any, of the arrays of anybody's `x`."""
+    arrays, with_arrays = split_arrays(first.x)
 
-    def density(y: Array, mean: Array, params: Vector) -> Array:
+    def flat(x: list[Array], params: Vector) -> tuple[Array, list[Array]]:
+        data = dataclasses.replace(first, x=with_arrays(x))
+        return outputs.flatten(predict(data, whole(params))), []
+
+    def density(x: list[Array], y: Array, mean: Array, params: Vector) -> Array:
+        treedef = jax.tree.structure(first.y)
         y, mean = (treedef.unflatten(outputs.unflatten(a)) for a in (y, mean))
-        terms = noise(y, mean, data.x, whole(params))
+        terms = noise(y, mean, with_arrays(x), whole(params))
         if jax.tree.map(np.shape, terms) != jax.tree.map(np.shape, y):
             raise ValueError(
                 "`noise` must return the log density of each observation, shaped like "
@@ -120,7 +131,9 @@ def _traced_density(
             )
         return outputs.flatten(jax.tree.leaves(terms))
 
-    return density
+    model, y = trace(flat, arrays, y0), jnp.zeros(outputs.size, y0.dtype)
+    model = dataclasses.replace(model, jaxpr=rewrite(model.jaxpr, _without_backsolve))
+    return model, trace(density, arrays, y, y, y0) if callable(noise) else None
 
 
 def _row(data: Data, outputs: Layout) -> Row:
@@ -160,28 +173,11 @@ def traced(
     statement: Statement, noise: Any
 ) -> tuple[Problem, Vector, Closure | None, Row]:
     """The model, its flat start, the user's density if any, and everybody's rows."""
-    first = individual(statement.args, 0)
-    problem, y0, rebuild = flatten(dataclasses.replace(statement, args=first))
-    shapes = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
-    layout, outputs = problem.layout, Layout.of(shapes, problem.dtype)
-    if any(map(is_complex, layout.leaves + outputs.leaves)):
+    problem, y0, outputs = flatten_first(statement)
+    if any(map(is_complex, problem.layout.leaves + outputs.leaves)):
         raise TypeError("`mixed_fit` needs real parameters and real observations.")
-    whole = lambda params: statement.whole(layout.unflatten(params))
-    arrays, others = eqx.partition(first.x, eqx.is_array)
-    arrays, treedef = jax.tree.flatten(arrays)
-    with_x = lambda x: dataclasses.replace(
-        first, x=eqx.combine(treedef.unflatten(x), others)
-    )
-    flat = lambda x, params: (outputs.flatten(predict(with_x(x), whole(params))), [])
-    model = trace(flat, arrays, y0)
-    model = dataclasses.replace(model, jaxpr=rewrite(model.jaxpr, _without_backsolve))
-    density, y = None, jnp.zeros(outputs.size, y0.dtype)
-    if callable(noise):
-        given = lambda x, *rest: _traced_density(noise, with_x(x), whole, outputs)(
-            *rest
-        )
-        density = trace(given, arrays, y, y, y0)
-    own = dataclasses.replace(problem, function=model)
-    rows, rest = split_rows(statement.args)
-    padded = lambda row: _with_defined_padding(model, y0, joined(row, rest), outputs)
-    return own, y0, density, jax.vmap(lambda row: _row(padded(row), outputs))(rows)
+    whole = lambda params: statement.whole(problem.layout.unflatten(params))
+    model, density = _traced(individual(statement.args, 0), noise, whole, y0, outputs)
+    row = lambda data: _row(_with_defined_padding(model, y0, data, outputs), outputs)
+    rows = for_each(row, statement.args)
+    return dataclasses.replace(problem, function=model), y0, density, rows
