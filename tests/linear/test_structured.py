@@ -244,6 +244,17 @@ def test_large_gaussian_densities_and_their_gradients_fit_in_memory():
         assert program.compile().memory_analysis().temp_size_in_bytes < 0.5e9
 
 
+def test_a_large_update_is_solved_in_float32():
+    """The condition number is ten million, but the factors determine the answer."""
+    u, noise = _normal(200_000, 3), 0.02
+    y = u.sum(1) + _normal(len(u), seed=1)
+    exact = (y - u @ np.linalg.solve(noise * np.eye(3) + u.T @ u, y @ u)) / noise
+    diagonal = lx.DiagonalLinearOperator(np.full(len(u), noise, np.float32))
+    operator = ox.LowRankUpdate(diagonal, u.astype(np.float32))
+    found = ox.linear_solve(operator, y.astype(np.float32)).value
+    assert_allclose(found, exact, 0, 1e-5 * abs(exact).max())
+
+
 def test_multiples_and_sums_with_a_diagonal_keep_the_structure():
     def shifted(diagonals, entries):
         operator = -ox.Banded(diagonals, 1, 2) * 3 + lx.DiagonalLinearOperator(entries)

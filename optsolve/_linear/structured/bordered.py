@@ -3,11 +3,15 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Inexact
 
-from optsolve._linear.direct import LogDet, common_dtype
+from optsolve._linear.determinant import log_det
+from optsolve._linear.direct import Factors, LogDet, common_dtype
+from optsolve._linear.lu import LUFactors
+from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.structured import parts
 from optsolve._linear.structured.base import (
     Factorised,
@@ -17,9 +21,12 @@ from optsolve._linear.structured.base import (
     as_tags,
     check_shape,
 )
-from optsolve._linear.structured.refinement import checked
-from optsolve._linear.structured.schur import Schur, as_columns
-from optsolve._linear.vectors import matvec
+from optsolve._linear.structured.refinement import checked, unrefined
+from optsolve._linear.vectors import matmul, matvec, vecmat
+
+
+def as_columns(x: Array) -> Array:
+    return jnp.expand_dims(x, 1) if x.ndim == 1 else x
 
 
 class Bordered(Structured):
@@ -86,15 +93,35 @@ class Bordered(Structured):
         return Bordered(a, self.b, self.c, self.d + jnp.diag(bottom))
 
     def factorise(self) -> Factorised:
-        return checked(self, _BorderedFactors(Schur.of(self.a, self.b, self.c, self.d)))
+        leading = unrefined(parts.factorise(self.a)[0])
+        solved = jax.vmap(leading.solve, 1, 1)(self.b)
+        complement = LUFactors.of(self.d - matmul(self.c, solved))
+        return checked(self, _Schur(leading, complement, solved, self.c))
 
 
-class _BorderedFactors(StructuredFactors):
-    schur: Schur
+class _Schur(StructuredFactors):
+    """The factors of `a`, and of its Schur complement `d - c a^-1 b`."""
+
+    leading: Factors
+    complement: LUFactors
+    solved: Inexact[Array, "n r"]  # `a^-1 b`
+    c: Inexact[Array, "r n"]
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
-        top, bottom = jnp.split(vector, [self.schur.c.shape[1]])
-        return jnp.concatenate(self.schur.solve(top, bottom, transposed))
+        top, bottom = jnp.split(vector, [len(self.solved)])
+        if transposed:
+            y = self.complement.solve(bottom - vecmat(top, self.solved), True)
+            x = self.leading.solve(top - vecmat(y, self.c), True)
+            return jnp.concatenate([x, y])
+        x = self.leading.solve(top)
+        y = self.complement.solve(bottom - matvec(self.c, x))
+        return jnp.concatenate([x - matvec(self.solved, y), y])
 
     def log_det(self, operator: Bordered) -> LogDet:
-        return self.schur.log_det(operator.a, operator.b, operator.c, operator.d)
+        """`det(a) det(d - c a^-1 b)`. Only a derivative uses the new complement."""
+        solve = lambda x: solve_factorised(operator.a, self.leading, x)
+        solved = jax.vmap(solve, 1, 1)(operator.b)
+        complement = lx.MatrixLinearOperator(operator.d - matmul(operator.c, solved))
+        sign, log_abs = log_det(operator.a, self.leading)
+        other_sign, other_log = log_det(complement, self.complement)
+        return sign * other_sign, log_abs + other_log

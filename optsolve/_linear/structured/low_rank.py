@@ -17,8 +17,7 @@ from optsolve._linear.structured.base import (
     as_tags,
     check_shape,
 )
-from optsolve._linear.structured.refinement import checked
-from optsolve._linear.structured.schur import Schur, as_columns
+from optsolve._linear.structured.bordered import Bordered, as_columns
 from optsolve._linear.vectors import matvec, vecmat
 
 
@@ -73,20 +72,28 @@ class LowRankUpdate(Structured):
         a = self.a + lx.DiagonalLinearOperator(entries)
         return LowRankUpdate(a, self.u, self.v)
 
-    def blocks(self) -> tuple[Any, Array, Array, Array]:
-        """Eliminating the `I` of `[[a, -u], [v^T, I]]` leaves this operator."""
-        return self.a, -self.u, self.v.T, jnp.eye(self.u.shape[1], dtype=self.dtype)
+    def as_bordered(self) -> Bordered:
+        """With `v^T x` as further unknowns. Eliminating them is Woodbury's identity.
+
+        It is this system that is refined. The residual of the sum itself magnifies the
+        rounding of `x` by the size of the update, so refining on that may diverge.
+        """
+        identity = jnp.eye(self.u.shape[1], dtype=self.dtype)
+        return Bordered(self.a, self.u, self.v.T, -identity)
 
     def factorise(self) -> Factorised:
-        return checked(self, _Woodbury(Schur.of(*self.blocks())))
+        factors, code = self.as_bordered().factorise()
+        return _Woodbury(factors, self.u.shape[1]), code
 
 
 class _Woodbury(StructuredFactors):
-    schur: Schur
+    bordered: Any
+    rank: int = eqx.field(static=True)
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
-        zeros = jnp.zeros(len(self.schur.c), vector.dtype)
-        return self.schur.solve(vector, zeros, transposed)[0]
+        padded = jnp.pad(vector, (0, self.rank))
+        return self.bordered.solve(padded, transposed)[: len(vector)]
 
     def log_det(self, operator: LowRankUpdate) -> LogDet:
-        return self.schur.log_det(*operator.blocks())
+        sign, log_abs = self.bordered.log_det(operator.as_bordered())
+        return (-1) ** self.rank * sign, log_abs
