@@ -90,7 +90,9 @@ def _global_fit(count):
     start = np.tile([1.0, 0.0], count + 1)
     theirs = lambda: scipy.optimize.least_squares(misfit, start, jac_sparsity=pattern).x
     program = timing.compiled(ours, y)
-    np.testing.assert_allclose(program.run()[0][2:], theirs()[-2:], rtol=1e-2)
+    value = program.run()[0]
+    found = np.append(np.transpose(value[:2]), value[2:])
+    assert np.linalg.norm(misfit(found)) <= np.linalg.norm(misfit(theirs())) * (1 + 1e-9)
     seconds = timing.fastest([program.run, theirs], 3, 0)
     cells = f"{seconds[1] / seconds[0]:.1f}", f"{program.compile_seconds:.1f}"
     timing.print_row(f"{count:,}", *map(timing.milliseconds, seconds), *cells)
