@@ -2,6 +2,7 @@
 
 from optsolve import compat
 from optsolve._api.batch_map import batch_map
+from optsolve._api.constraints import Constraint
 from optsolve._api.entry_points import fixed_point, least_squares, minimise, root_find
 from optsolve._api.linear_solve import linear_solve
 from optsolve._api.norms import max_norm, rms_norm, two_norm
@@ -47,6 +48,7 @@ from optsolve._methods.multistart import Multistart
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Broyden, Chord, Newton
 from optsolve._methods.quasi_newton import BFGS, DFP, LBFGS
+from optsolve._methods.sqp import SQP
 from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.compression import Sparse
 from optsolve._problem.problem import Point
@@ -69,6 +71,7 @@ __all__ = [
     "LU",
     "QR",
     "RESULTS",
+    "SQP",
     "AbstractSolver",
     "Anderson",
     "Auto",
@@ -85,6 +88,7 @@ __all__ = [
     "Chandrupatla",
     "Cholesky",
     "Chord",
+    "Constraint",
     "Dogleg",
     "External",
     "Fit",

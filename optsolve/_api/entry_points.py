@@ -1,6 +1,6 @@
 """`root_find`, `fixed_point`, `least_squares` and `minimise`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
+from optsolve._api.constraints import Constraint, checked_constraints
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
 from optsolve._api.multistart import with_checked_starts
@@ -42,6 +43,7 @@ def prepare(
     progress: bool = False,
     loss: str = "linear",
     f_scale: ArrayLike = 1.0,
+    constraints: Sequence[Constraint] | Constraint = (),
 ) -> tuple[Statement, Settings]:
     """Check everything that can be checked without tracing."""
     arguments.check_function(fn)
@@ -67,6 +69,7 @@ def prepare(
         has_aux=bool(has_aux),
         loss=loss,
         tags=frozenset(tags if isinstance(tags, Iterable) else [tags]),
+        constraints=checked_constraints(constraints),
     )
     solver = with_checked_starts(solver, unknowns, statement.bounds)
     flags = bool(throw), bool(history), bool(progress)
@@ -173,6 +176,7 @@ def least_squares(
     progress: bool = False,
     loss: str = "linear",
     f_scale: ArrayLike = 1.0,
+    constraints: Sequence[Constraint] | Constraint = (),
 ) -> Solution:
     """Minimise the sum of squares of `fn(y, args)`.
 
@@ -182,6 +186,7 @@ def least_squares(
         loss: `"linear"`, `"soft_l1"`, `"huber"`, `"cauchy"` or `"arctan"`, as SciPy
             defines them.
         f_scale: The size of residual at which a robust loss starts to flatten.
+        constraints: As for `minimise`.
     """
     return _run("least_squares", **locals())
 
@@ -202,6 +207,14 @@ def minimise(
     tags: frozenset[object] = frozenset(),
     history: bool = False,
     progress: bool = False,
+    constraints: Sequence[Constraint] | Constraint = (),
 ) -> Solution:
-    """Minimise the scalar `fn(y, args)`. The arguments are those of `root_find`."""
+    """Minimise the scalar `fn(y, args)`.
+
+    The arguments are those of `root_find`, and:
+
+    Args:
+        constraints: A `Constraint`, or a list of them, for `SQP` or `Auto`. The
+            solution's `multipliers` have an entry for each.
+    """
     return _run("minimum", **locals())

@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import Bounds
 from optsolve._api.arrays import with_floats
+from optsolve._api.constraints import Constraint, flat_constraints
 from optsolve._api.operators import flat_operator, inexact, minus_identity
 from optsolve._api.unknowns import (
     firm_precision,
@@ -28,6 +29,7 @@ from optsolve._jax.sparsity import detect_pattern
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
+from optsolve._problem.constraints import Constraints
 from optsolve._problem.layout import Layout, is_complex, widest_real
 from optsolve._problem.losses import robust_residual
 from optsolve._problem.optimality import OPTIMALITIES, Box, Kind
@@ -81,6 +83,7 @@ class Statement(eqx.Module):
     has_aux: bool = eqx.field(static=True)
     loss: str = eqx.field(static=True)
     tags: frozenset[object] = eqx.field(static=True)
+    constraints: tuple[Constraint, ...] = ()
 
     def whole(self, unknowns: PyTree) -> PyTree:
         return eqx.combine(unknowns, self.others)
@@ -267,6 +270,15 @@ def flat_like(tree: PyTree, layout: Layout) -> Vector:
     return concatenate_leaves(parts, layout.dtype)
 
 
+def _trace_constraints(
+    statement: Statement, layout: Layout, y0: Vector
+) -> Constraints | None:
+    if not statement.constraints:
+        return None
+    whole = lambda y: statement.whole(layout.unflatten(y))
+    return flat_constraints(statement.constraints, whole, statement.args, y0)
+
+
 def _trace_until_consistent(statement: Statement) -> tuple[Layout, Vector, _Traced]:
     """The flat unknowns are as wide as the output, and vary over devices as it does."""
     unknowns = _settle_scalars(statement)
@@ -278,6 +290,8 @@ def _trace_until_consistent(statement: Statement) -> tuple[Layout, Vector, _Trac
     # If `fn` sums over devices, they solve one problem together and share its unknowns.
     axes = varying_axes((unknowns, statement.bounds))
     axes |= traced.function.jaxpr.out_avals[0].manual_axis_type.varying
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        axes |= varying_axes(_trace_constraints(statement, layout, y0))
     if dtype != layout.dtype or axes or guess:
         # A device masks out a failure before cotangents are summed over devices.
         statement = vary_arrays(statement, axes)
@@ -296,6 +310,8 @@ def _with_float_args(statement: Statement) -> Statement:
     def use(args: Any) -> PyTree:
         for given in filter(callable, (statement.jacobian, statement.preconditioner)):
             given(statement.whole(statement.unknowns), args)
+        for constraint in statement.constraints:
+            constraint.fn(statement.whole(statement.unknowns), args)
         return dataclasses.replace(statement, args=args).call(statement.unknowns)[2]
 
     return dataclasses.replace(statement, args=with_floats(use, statement.args))
@@ -316,7 +332,9 @@ def flatten(statement: Statement) -> Flattened:
         compression = _compression(statement, traced, layout.size)
     if statement.preconditioner is not None:
         preconditioner = _trace_preconditioner(statement, layout, y0)
-    epsilons = [epsilon(x.dtype) for x in traced.outputs.leaves]
+    constraints = vary(_trace_constraints(statement, layout, y0), varying_axes(y0))
+    limited = () if constraints is None else constraints.layout.leaves
+    epsilons = [epsilon(x.dtype) for x in (*traced.outputs.leaves, *limited)]
     problem = Problem(
         function=traced.function,
         optimality=OPTIMALITIES[statement.kind](box),
@@ -327,5 +345,6 @@ def flatten(statement: Statement) -> Flattened:
         mode=cast(Any, jacobian) if jacobian in ("fwd", "bwd") else "auto",
         compression=compression,
         tags=statement.tags,
+        constraints=constraints,
     )
     return Flattened(problem, y0, traced.rebuild_outputs)

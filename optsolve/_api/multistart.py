@@ -131,7 +131,7 @@ def _agree(
 
 
 def _answer(solution: Solution) -> tuple[PyTree, ...]:
-    return solution._value, solution.fun, solution._aux
+    return solution._value, solution.fun, solution._aux, solution.multipliers
 
 
 def _floats(solution: Solution) -> list[Array]:
@@ -155,7 +155,9 @@ def best_of_starts(
         )
     problem, y0, _ = flatten(statement)
     layout = problem.layout
-    local = dataclasses.replace(settings, solver=solver.local(statement.kind))
+    local = dataclasses.replace(
+        settings, solver=solver.local(statement.kind, statement.constraints)
+    )
     if problem.size == 0 or problem.outputs == 0:
         return solve(statement, local, refused)
     if isinstance(solver.starts, int):

@@ -84,10 +84,7 @@ def _assemble(
     rows = jnp.concatenate([cast(block[0]) for block in blocks])
     hessian = jnp.zeros((size, size), dtype) if P is None else cast(P) / 2
     arrays = hessian + hessian.T, cast(q), rows, lower, upper
-    penalty = jnp.full(len(rows), np.inf, dtype)
-    return vary_together(
-        Program(*arrays, penalty, jnp.zeros_like(penalty), boxed=bounds is not None)
-    )
+    return vary_together(Program.exact(*arrays, boxed=bounds is not None))
 
 
 @eqx.filter_jit

@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike, Int
 
 from optsolve._api.flatten import Statement, flat_like, flatten
 from optsolve._api.host import call_host
+from optsolve._api.kkt import check_constrained, no_multipliers, with_multipliers
 from optsolve._api.multistart import best_of_starts
 from optsolve._api.unknowns import spread_over
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
@@ -76,6 +77,7 @@ def _checked_stages(
     solver: Solver, problem: Problem, settings: Settings
 ) -> list[Stage]:
     stages, name = solver.stages(problem), type(solver).__name__
+    check_constrained(stages, name, problem, settings.adjoint)
     for stage in stages:
         kind = stage.method.kind
         if problem.kind not in _SOLVES[kind]:
@@ -176,9 +178,11 @@ def _differentiable(
     context: Context,
     stages: list[Stage],
     run: Callable[[Context], Finished],
+    problem: Problem,
+    answer: Answer,
 ) -> Answer:
     """The answer, with the derivative that `settings.adjoint` gives it."""
-    answer, adjoint, problem = finished.answer, settings.adjoint, context.problem
+    adjoint = settings.adjoint
     floats = lambda answer: list(filter(is_inexact, jax.tree.leaves(answer)))
     if isinstance(adjoint, ImplicitAdjoint):
         plan = plan_for(problem, stages, adjoint.linear_solver)
@@ -195,7 +199,7 @@ def _differentiable(
 
 def _iterate(
     statement: Statement, settings: Settings, problem: Problem, y0: Vector, refused: Any
-) -> Finished:
+) -> tuple[Finished, tuple[Any, ...]]:
     solver = unwrapped(settings.solver)
     stages = _checked_stages(solver, problem, settings)
     bracket = None
@@ -219,8 +223,9 @@ def _iterate(
     finished = run(constant(context), history=settings.history, observe=observe)
     if bar is not None:
         bar.close_after(finished.code)
-    answer = _differentiable(finished, settings, context, stages, run)
-    return finished._replace(answer=answer)
+    attach = partial(_differentiable, finished, settings, context, stages, run)
+    answer, multipliers = with_multipliers(problem, finished, attach)
+    return finished._replace(answer=answer), multipliers
 
 
 def solve(
@@ -231,9 +236,9 @@ def solve(
         return best_of_starts(solve, statement, settings, refused)
     problem, y0, rebuild_outputs = flatten(statement)
     if problem.size == 0 or problem.outputs == 0:
-        finished = _nothing_to_solve(problem, y0)
+        finished, multipliers = _nothing_to_solve(problem, y0), no_multipliers(problem)
     else:
-        finished = _iterate(statement, settings, problem, y0, refused)
+        finished, multipliers = _iterate(statement, settings, problem, y0, refused)
     answer, code, run, history, _ = finished
     limit = settings.max_steps
     stats = {
@@ -244,4 +249,4 @@ def solve(
     }
     value = statement.whole(problem.layout.unflatten(answer.y))
     fun, aux = rebuild_outputs(answer.value, answer.extras)
-    return Solution(value, from_code(code), fun, aux, stats, history, run)
+    return Solution(value, from_code(code), fun, aux, stats, history, run, multipliers)

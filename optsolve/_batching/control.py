@@ -73,3 +73,11 @@ def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute() if pred else otherwise`. A batch skips it if no lane wants it."""
     chosen = lambda: select(_in_branch_p.bind(pred), compute(), otherwise)
     return if_any(pred, chosen, lambda: otherwise)
+
+
+def branch(
+    pred: Bool[Array, ""], if_true: Callable[[], T], if_false: Callable[[], T]
+) -> T:
+    """`lax.cond`, with results that vary over devices as `pred` does."""
+    axes = varying_axes(pred)
+    return lax.cond(pred, *(lambda f=f: vary(f(), axes) for f in (if_true, if_false)))

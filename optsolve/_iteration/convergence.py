@@ -36,7 +36,7 @@ PROGRESS_TO_ROOT = 1e-3
 # stays however far the step goes.
 _ROOT_CUT = 0.7
 # Users judge a root by its residual too, so go one step further unless this far inside.
-_ROOT_MARGIN = 1e-3
+ROOT_MARGIN = 1e-3
 # Corrections that shrink more slowly than this are counted as if they shrank this fast.
 _SLOWEST_RATE = 0.9
 # A step of this many standard errors changes no conclusion drawn from a fit.
@@ -191,6 +191,13 @@ class Travel(NamedTuple):
         return grown & (self.pull < _CLEAR_OF_NOISE * jnp.maximum(rounding, cancelled))
 
 
+def remaining_error(previous: Scalar, latest: Scalar) -> Scalar:
+    """Corrections that keep shrinking at this rate add up to `latest / (1 - rate)`."""
+    gap = jnp.maximum(previous - latest, (1 - _SLOWEST_RATE) * previous)
+    error = latest * jnp.where(jnp.isinf(previous), 1, previous / gap)
+    return jnp.where(latest < previous, error, jnp.inf)
+
+
 def newton_error(
     model: Model,
     here: Linearisation,
@@ -203,16 +210,13 @@ def newton_error(
     `full` says whether the step between them was undamped.
     """
     previous, latest = errors
-    # Corrections that go on shrinking at this rate add up to `latest / (1 - rate)`.
-    gap = jnp.maximum(previous - latest, (1 - _SLOWEST_RATE) * previous)
-    error = latest * jnp.where(jnp.isinf(previous), 1, previous / gap)
-    trusted = latest < previous
+    error = remaining_error(previous, latest)
     if model.problem.seeks_zero and model.of_residuals:
         cut = here.merit < _ROOT_CUT * before.merit
         cut = cut if before.noise is None else cut | (before.noise >= 1)
-        clear = (latest <= _ROOT_MARGIN) | (previous <= 1)
-        trusted &= full & cut & clear & here.consistent
-    return jnp.where(here.solved, 0, jnp.where(trusted, error, jnp.inf))
+        clear = (latest <= ROOT_MARGIN) | (previous <= 1)
+        error = jnp.where(full & cut & clear & here.consistent, error, jnp.inf)
+    return jnp.where(here.solved, 0, error)
 
 
 class Past(NamedTuple):
@@ -242,6 +246,11 @@ def _standard_errors(problem: Problem, decrement: Scalar) -> Scalar:
     return jnp.sqrt(jnp.maximum(decrement, 0) * dof)
 
 
+def is_unimportant(problem: Problem, decrement: Scalar) -> Flag:
+    """Whether a step that removes this share of `|r|^2` changes no conclusion."""
+    return _standard_errors(problem, decrement) <= _STANDARD_ERRORS
+
+
 def kink_matters(problem: Problem, decrement: Scalar) -> Flag:
     """Whether it holds a fit back further than the small kinks of an ODE solve do."""
     return _standard_errors(problem, decrement) > _STANDARD_ERRORS**2
@@ -256,9 +265,7 @@ def _is_stationary(model: Model, here: Linearisation, past: Past) -> Flag:
         lengths = jnp.maximum(jnp.abs(here.y), jnp.sqrt(size) / here.data.scale)
         return is_flat(problem, size, gradient, lengths) & jnp.isfinite(here.decrement)
     lengths = jnp.maximum(jnp.abs(here.y), divide(size, past.longest))
-    unimportant = (
-        _standard_errors(problem, here.decrement - here.noise) <= _STANDARD_ERRORS
-    )
+    unimportant = is_unimportant(problem, here.decrement - here.noise)
     return is_flat(problem, size, gradient, lengths) | unimportant
 
 

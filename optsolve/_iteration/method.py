@@ -86,6 +86,7 @@ class Method(Solver):
     """
 
     kind: eqx.AbstractClassVar[Kind]
+    takes_constraints: ClassVar[bool] = False  # if so its state has `duals` and `side`
 
     def check(self, problem: Problem) -> None:
         """Raise if this method cannot solve `problem`."""

@@ -11,6 +11,7 @@ from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Newton, UndampedNewton
 from optsolve._methods.quasi_newton import BFGS, LBFGS
+from optsolve._methods.sqp import SQP
 from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.problem import Problem
 
@@ -36,6 +37,8 @@ class Auto(Solver):
     verbose: Any = False
 
     def stages(self, problem: Problem) -> list[Stage]:
+        if problem.constraints is not None:
+            return [Stage(SQP())]
         if not any(problem.modes) and problem.given_jacobian is None:
             return (
                 Anderson() if problem.kind == "fixed_point" else NelderMead()

@@ -22,7 +22,7 @@ class Multistart(Solver):
 
     Args:
         solver: The local solver. If `None`, `LevenbergMarquardt()` for least squares
-            and `Auto()` otherwise.
+            without constraints, and `Auto()` otherwise.
         starts: A count, or a pytree like `y0` with a leading axis of starts. A count is
             spread over the bounds as a Sobol' sequence, by ratios between positive
             bounds that span over three decades. An unknown without two finite bounds
@@ -58,8 +58,10 @@ class Multistart(Solver):
     def atol(self) -> PyTree:  # pyright: ignore[reportIncompatibleVariableOverride]
         return None if self.solver is None else self.solver.atol
 
-    def local(self, kind: Kind) -> Solver:
-        default = LevenbergMarquardt if kind == "least_squares" else Auto
+    def local(self, kind: Kind, constraints: Any = ()) -> Solver:
+        default = (
+            LevenbergMarquardt if kind == "least_squares" and not constraints else Auto
+        )
         return default() if self.solver is None else self.solver
 
     def stages(self, problem: Problem) -> list[Stage]:

@@ -21,6 +21,7 @@ from optsolve._linear.sparse import SparseMatrix, is_sparse
 from optsolve._linear.structured.base import Structured
 from optsolve._linear.vectors import Vector, mask
 from optsolve._problem.compression import Compression
+from optsolve._problem.constraints import Constraints
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, Kind, Optimality
 
@@ -80,6 +81,7 @@ class Problem(eqx.Module):
     mode: Literal["auto", "fwd", "bwd"] = eqx.field(static=True)
     compression: Compression | None = eqx.field(static=True)
     tags: frozenset[object] = eqx.field(static=True)
+    constraints: Constraints | None = None
 
     @property
     def size(self) -> int:

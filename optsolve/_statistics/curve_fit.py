@@ -1,6 +1,7 @@
 """`curve_fit`."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._api.constraints import Constraint, for_a_fit
 from optsolve._api.entry_points import prepare
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import Settings, solve
 from optsolve._iteration.method import Solver
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
+from optsolve._methods.sqp import SQP
 from optsolve._solution import RESULTS, RUNNING, Solution, to_code
 from optsolve._statistics.data import (
     Model,
@@ -58,7 +61,9 @@ def _compiled(
     count = count_observations(statement.args, solution.fun)
     problem, y = at_solution(statement, solution)
     options = statement.loss, absolute, inference.sandwich
-    fitted = LeastSquares(problem, y, statement.f_scale, count, *options)
+    fitted = LeastSquares(
+        problem, y, statement.f_scale, count, *options, multipliers=solution.multipliers
+    )
     covariance, stderr, rank, *_ = errors_of(fitted, solution.success)
     noise, profile = noise_of(statement, solution.fun, absolute), None
     if inference.profile and problem.size and problem.outputs:
@@ -94,6 +99,7 @@ def curve_fit(
     interval: str = "wald",
     level: float = 0.95,
     errors: str = "model",
+    constraints: Sequence[Constraint] | Constraint = (),
 ) -> Fit:
     """Fit `model(x, params)` to `y` by least squares, with standard errors.
 
@@ -114,7 +120,8 @@ def curve_fit(
         loss: `"linear"`, `"soft_l1"`, `"huber"`, `"cauchy"` or `"arctan"`, as SciPy
             defines them.
         f_scale: The size of weighted residual at which a robust loss starts to flatten.
-        solver: A least-squares solver or a minimiser; `LevenbergMarquardt()` if `None`.
+        solver: A least-squares solver or a minimiser. If `None`,
+            `LevenbergMarquardt()`, or with constraints `SQP()`.
         max_steps: The most evaluations after the first, or `None` for no limit.
         throw: Whether a failure raises an error. If not, read `result` or `success`.
         interval: `"wald"` for a multiple of the standard error, or `"profile"` for
@@ -122,6 +129,8 @@ def curve_fit(
         level: The confidence level of the intervals.
         errors: `"model"`, or `"sandwich"` for White's estimate, which does not trust
             `sigma`. Profile limits always trust it.
+        constraints: A `Constraint`, or a list of them, each called with the parameters
+            and `None`. An active one counts as if it had eliminated a parameter.
     """
     inference = Inference(interval, level, errors)
     data = checked_data(model, x, y, sigma, mask)
@@ -129,7 +138,7 @@ def curve_fit(
         statement, settings = prepare(
             "least_squares",
             residuals,
-            checked_solver(solver, LevenbergMarquardt()),
+            checked_solver(solver, SQP() if constraints else LevenbergMarquardt()),
             p0,
             data,
             bounds=bounds,
@@ -137,6 +146,7 @@ def curve_fit(
             throw=throw,
             loss=loss,
             f_scale=f_scale,
+            constraints=for_a_fit(constraints),
         )
         fit, left = _compiled(statement, settings, bool(absolute_sigma), inference)
     # Outside the `jit`, so that an eager call raises an ordinary exception.

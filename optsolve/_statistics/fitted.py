@@ -18,8 +18,10 @@ from optsolve._derivatives.any_mode import any_mode
 from optsolve._derivatives.attach import Perturbation, attach_derivative, is_inexact
 from optsolve._jax.closure import split_arrays
 from optsolve._linear.vectors import Flag, Vector, all_finite
+from optsolve._problem.lagrangian import constraint_values
 from optsolve._problem.problem import Problem
 from optsolve._solution import Solution
+from optsolve._statistics.constrained import free_directions
 from optsolve._statistics.covariance import Directions
 
 
@@ -68,14 +70,19 @@ def differentiable(
 class Fitted(eqx.Module):
     problem: Problem
     y: Vector
+    multipliers: tuple[Any, ...] = eqx.field(default=(), kw_only=True)
 
     @property
     def free(self) -> Directions:
         """The directions in which the parameters can move without leaving the model.
 
-        Freezing a parameter takes one away. An active bound does not, as in SciPy.
+        Freezing a parameter takes one away, and so does an active constraint. An active
+        bound does not, as in SciPy.
         """
         problem = self.problem
+        if problem.constraints is not None:
+            values = differentiable(constraint_values(problem))
+            return free_directions(problem, self.y, values, self.multipliers)
         if not problem.may_freeze:
             return None
         moves = ~problem.box.frozen  # pyright: ignore[reportOptionalMemberAccess]

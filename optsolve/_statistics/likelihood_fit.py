@@ -1,7 +1,7 @@
 """`likelihood_fit`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,14 +11,17 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import accepts
+from optsolve._api.constraints import Constraint, for_a_fit
 from optsolve._api.entry_points import prepare
 from optsolve._api.failure import raise_on_failure
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import unwrap_array
 from optsolve._iteration.method import Solver
-from optsolve._linear.vectors import Scalar, concatenate_leaves
+from optsolve._linear.vectors import Scalar, concatenate_leaves, dot
+from optsolve._methods.sqp import SQP
 from optsolve._methods.trust_region_newton import TrustRegionNewton
+from optsolve._problem.lagrangian import constraint_values
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._solution import RESULTS, Solution, from_code, to_code
 from optsolve._statistics.covariance import from_hessian
@@ -70,6 +73,13 @@ class _Likelihood(Fitted):
         check_dense_size(len(y), len(y), "covariance", "Use `minimise`.")
         cost = differentiable(problem, live)
         gradient, hessian = jacobian_rows(jax.grad(lambda y: cost(y)[0][0]), y)
+        if problem.constraints is not None:  # the Lagrangian's, along the constraints
+            weights = problem.constraints.layout.flatten(self.multipliers)
+            values = differentiable(constraint_values(problem))
+            pull, bend = jacobian_rows(
+                jax.grad(lambda y: dot(weights, values(y)[0])), y
+            )
+            gradient, hessian = gradient - pull, hessian - bend
         moves = problem.free(y, gradient)
         held = jnp.zeros(len(y), bool) if moves is None else ~moves
         found, saddle = from_hessian(hessian, gradient, y, self.free, held)
@@ -107,7 +117,10 @@ def _compiled(statement: Statement, settings: Settings, inference: Inference) ->
     terms: Any = problem.function.jaxpr.out_avals[1]
     count = _count(terms, statement.args[1], inference.sandwich)
     solution = _failed_if(terms.size == 0, solution, RESULTS.no_data)
-    errors = errors_of(_Likelihood(problem, y, inference.sandwich), solution.success)
+    errors = errors_of(
+        _Likelihood(problem, y, inference.sandwich, multipliers=solution.multipliers),
+        solution.success,
+    )
     rank, profile = errors.rank, None
     if errors.saddle is not None:  # a solver with no Hessian can stop at one
         saddle = errors.saddle & solution.success
@@ -140,6 +153,7 @@ def likelihood_fit(
     errors: str = "model",
     max_steps: int | None = 256,
     throw: bool = True,
+    constraints: Sequence[Constraint] | Constraint = (),
 ) -> Fit:
     """Maximise a likelihood, with standard errors from the observed information.
 
@@ -153,13 +167,15 @@ def likelihood_fit(
         p0: The parameters to start from, as any pytree.
         data: Whatever `log_likelihood` needs: an array, or any pytree.
         bounds: As for `curve_fit`.
-        solver: A minimiser; `TrustRegionNewton()` if `None`.
+        solver: A minimiser; if `None`, `TrustRegionNewton()`, or with constraints
+            `SQP()`.
         interval: As for `curve_fit`.
         level: As for `curve_fit`.
         errors: `"model"`, or `"sandwich"` for White's estimate, which holds even if the
             distribution is wrong, as long as the terms are independent.
         max_steps: The most evaluations after the first, or `None` for no limit.
         throw: Whether a failure raises an error. If not, read `result` or `success`.
+        constraints: As for `curve_fit`.
     """
     if not callable(log_likelihood) or not accepts(log_likelihood, 2):
         raise TypeError(
@@ -171,12 +187,13 @@ def likelihood_fit(
         statement, settings = prepare(
             "minimum",
             _cost,
-            checked_solver(solver, TrustRegionNewton()),
+            checked_solver(solver, SQP() if constraints else TrustRegionNewton()),
             p0,
             (log_likelihood, data_arrays(data, "data")),
             bounds=bounds,
             max_steps=max_steps,
             throw=throw,
+            constraints=for_a_fit(constraints),
         )
         fit = _compiled(statement, settings, inference)
     # Outside the `jit`, so that an eager call raises an ordinary exception.

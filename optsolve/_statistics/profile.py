@@ -68,7 +68,11 @@ def minimum_of(
             '`interval="profile"` needs real parameters, but `y0` is complex. Make its '
             "real and imaginary parts separate parameters."
         )
-    solver = solver.local(statement.kind) if isinstance(solver, Multistart) else solver
+    solver = (
+        solver.local(statement.kind, statement.constraints)
+        if isinstance(solver, Multistart)
+        else solver
+    )
     settings = dataclasses.replace(settings, solver=solver, throw=False)
     flat = lambda solution: layout.flatten(split_unknowns(solution.value)[0])
 

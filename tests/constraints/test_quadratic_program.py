@@ -11,9 +11,7 @@ import scipy.sparse
 
 from optsolve import RESULTS, quadratic_program
 from tests import stacks
-
-N, EQUAL, UNEQUAL = 6, 2, 9
-LANES = 64
+from tests.constraints.problems import EQUAL, UNEQUAL, N, batch, known_program
 
 
 def program(P, q, A, b, G, h, lower, upper, **options):
@@ -24,40 +22,12 @@ def program(P, q, A, b, G, h, lower, upper, **options):
 solve = jax.jit(jax.vmap(program))
 
 
-def known(rng, rank=N, degenerate=False, units=False):
-    """The data, the minimiser and the multipliers."""
-    factor = rng.normal(size=(rank, N))
-    P = factor.T @ factor + 0.1 * np.eye(N) * (rank == N)
-    A, G, x = (rng.normal(size=s) for s in [(EQUAL, N), (UNEQUAL, N), N])
-    # One bound is active. Without curvature only a vertex is a unique minimum.
-    most = N - EQUAL - 1
-    active = rng.permutation(UNEQUAL) < (rng.integers(most + 1) if rank == N else most)
-    for_b, for_h = rng.normal(size=EQUAL), -rng.uniform(0.1, 2, UNEQUAL) * active
-    slack, first = rng.uniform(0.1, 2, UNEQUAL) * ~active, np.arange(N) == 0
-    if degenerate:
-        slack *= rng.random(UNEQUAL) < 0.4
-        A[1] = 2 * A[0] if rank == N else A[1]
-    q = A.T @ for_b + G.T @ for_h - P @ x + first
-    data = P, q, A, A @ x, G, G @ x + slack, x - 1.0 * ~first, np.full(N, np.inf)
-    if not units:
-        return data, x, (for_b, for_h)
-    s, a, g, c = (10 ** rng.uniform(-5, 5, size) for size in (N, EQUAL, UNEQUAL, None))
-    scales = c * np.outer(s, s), c * s, np.outer(a, s), a, np.outer(g, s), g, 1 / s, 1
-    scaled = tuple(map(np.multiply, data, scales))
-    return scaled, x / s, (c * for_b / a, c * for_h / g)
-
-
-def batch(make, seed=0):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda *xs: np.stack(xs), *(make(rng) for _ in range(LANES)))
-
-
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("rank", [N, N // 2, 0])
 @pytest.mark.parametrize("kind", ["plain", "degenerate", "units"])
 def test_a_known_minimum(kind, rank, dtype):
     options = {} if kind == "plain" else {kind: True}
-    data, x, multipliers = batch(lambda rng: known(rng, rank, **options))
+    data, x, multipliers = batch(lambda rng: known_program(rng, rank, **options))
     data = [a.astype(dtype) for a in data]
     found = solve(*data)
     assert found.success.all() and found.value.dtype == dtype
@@ -113,7 +83,7 @@ def test_a_singular_integer_hessian_is_convex():
 
 
 def test_each_failure_has_its_name_and_harms_no_other_lane():
-    data, x, _ = batch(known)
+    data, x, _ = batch(known_program)
     P, q, A, b, G, h, lower, upper = data
     P[0] *= -1
     P[1], P[1, 0, 1], P[1, 1, 0] = 0, 1, 1  # a saddle with nothing on the diagonal
@@ -141,7 +111,7 @@ def test_each_failure_has_its_name_and_harms_no_other_lane():
 
 
 def test_derivatives_in_every_input_match_differences():
-    data, *_ = batch(known)
+    data, *_ = batch(known_program)
     rng = np.random.default_rng(1)
     tangents = [rng.normal(size=a.shape) for a in data]
     outputs = lambda s: (s.value, s.fun, s.multipliers)

@@ -72,10 +72,13 @@ class Basis(NamedTuple):
     def active(self) -> Bool[Array, " n"]:
         return self.roles >= 0
 
-    def gather(self, by_row: Float[Array, " m"]) -> Vector:
-        """Each active direction's entry of `by_row`, and zero for the others."""
+    def take(self, by_row: Array) -> Array:
+        """Each active direction's entry of `by_row`, and anything for the others."""
         rows = jnp.maximum(self.roles, 0).astype(np.uint32)
-        return jnp.where(self.active, by_row.at[rows].get(mode="promise_in_bounds"), 0)
+        return by_row.at[rows].get(mode="promise_in_bounds")
+
+    def gather(self, by_row: Float[Array, " m"]) -> Vector:
+        return jnp.where(self.active, self.take(by_row), 0)
 
     def scatter(self, by_direction: Vector, rows: int) -> Float[Array, " rows"]:
         """The transpose of `gather`."""

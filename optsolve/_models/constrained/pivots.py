@@ -1,18 +1,14 @@
 """Changing the working set by one row."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from optsolve._batching.control import select, when
+from optsolve._batching.control import branch, select, when
 from optsolve._jax.fusion import once
-from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.vectors import (
-    Flag,
     Scalar,
     dot,
 )
@@ -33,13 +29,6 @@ from optsolve._models.constrained.path import (
 )
 from optsolve._models.constrained.program import Program, Rows
 from optsolve._solution import RESULTS, outcome
-
-T = TypeVar("T")
-
-
-def _branch(pred: Flag, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    axes = varying_axes(pred)
-    return lax.cond(pred, *(lambda f=f: vary(f(), axes) for f in (if_true, if_false)))
 
 
 class Event(NamedTuple):
@@ -90,8 +79,10 @@ def _displace(
     # The limits alone say whether the row is violated, free of the error in `x`.
     excess = -dot(speed, program.limits(entered.side))
     falls = (speed * path.side.astype(dtype) < 0) & (program.lower != program.upper)
-    share = jnp.where((falls & ~chosen).any(), rounding(dtype), negligible(dtype))
-    implied = ~(excess > share * dot(jnp.abs(shares), target.sizes))
+    sizes = dot(jnp.abs(shares), target.sizes)
+    contradiction = negligible(dtype) * sizes + entry(program.leeway, event.row)
+    allowed = jnp.where((falls & ~chosen).any(), rounding(dtype) * sizes, contradiction)
+    implied = ~(excess > allowed)
 
     def exchange() -> Path:
         k = best((basis.roles == block.row.astype(np.int32)).astype(dtype))
@@ -118,14 +109,14 @@ def _enter(
     flat = jnp.where(ray, 2, jnp.where(basis.roles == FLAT, strengths, 0))
 
     def independent() -> Path:
-        grown = _branch(
+        grown = branch(
             (flat > 0).any(),
             lambda: basis.exchange(best(flat), event.row, rates),
             lambda: basis.restrict(event.row, rates),
         )
         return _cross(program, path._replace(basis=grown), event)
 
-    return _branch(
+    return branch(
         (ray | ~basis.active & (strengths > 0)).any(),
         independent,
         lambda: _displace(program, path, event, target, (rates, strengths)),
@@ -141,7 +132,7 @@ def _leave(program: Program, path: Path, event: Event) -> Path:
 def pivot(
     program: Program, path: Path, event: Event, target: Target, ray: Bool[Array, " n"]
 ) -> Path:
-    return _branch(
+    return branch(
         is_working(entry(path.side, event.row)),
         lambda: _leave(program, path, event),
         lambda: _enter(program, path, event, target, ray),

@@ -49,7 +49,14 @@ class Program(eqx.Module):
     upper: Rows
     penalty: Rows  # the cost of a unit of violation; infinite for a hard row
     terms: Rows  # if the limits were computed, the size of what they were computed from
+    leeway: Rows  # by which a row may contradict the others, and be left out
     boxed: bool = eqx.field(static=True)  # whether the last `n` rows are the identity
+
+    @classmethod
+    def exact(cls, *arrays: Array, boxed: bool) -> "Program":
+        """From the Hessian to the upper limits, with every row hard."""
+        zero = jnp.zeros_like(arrays[-1])
+        return cls(*arrays, zero + jnp.inf, zero, zero, boxed=boxed)
 
     @property
     def diagonal(self) -> Vector:
@@ -112,5 +119,6 @@ def equilibrate(program: Program, columns: Vector) -> tuple[Program, Scales]:
         upper=by_row * program.upper,
         penalty=program.penalty * (objective / by_row),
         terms=by_row * program.terms,
+        leeway=by_row * program.leeway,
     )
     return once(scaled), Scales(columns, by_row, objective)

@@ -1,0 +1,1 @@
+"""Sequential quadratic programming: its line search, penalties and evidence."""
