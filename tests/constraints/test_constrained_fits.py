@@ -60,17 +60,30 @@ def test_profile_limits_and_the_derivative_of_an_error():
 @pytest.mark.exhaustive
 def test_a_fit_through_an_adaptive_solve_succeeds(standard_promotion):
     times = np.linspace(0.5, 6, 12)
-    exactly = lambda t, k: k[0] / (k[1] - k[0]) * (np.exp(-k[0] * t) - np.exp(-k[1] * t))
+    exactly = lambda t, k: (
+        k[0] / (k[1] - k[0]) * (np.exp(-k[0] * t) - np.exp(-k[1] * t))
+    )
 
     def model(times, k):
-        term = diffrax.ODETerm(lambda t, y, k: jnp.stack([-k[0] * y[0], k[0] * y[0] - k[1] * y[1]]))
-        options = {"saveat": diffrax.SaveAt(ts=times), "stepsize_controller": diffrax.PIDController(1e-3, 1e-5)}
+        term = diffrax.ODETerm(
+            lambda t, y, k: jnp.stack([-k[0] * y[0], k[0] * y[0] - k[1] * y[1]])
+        )
+        options = {
+            "saveat": diffrax.SaveAt(ts=times),
+            "stepsize_controller": diffrax.PIDController(1e-3, 1e-5),
+        }
         start = jnp.array([1.0, 0.0])
-        return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0, 6, None, start, k, **options).ys[:, 1]
+        return diffrax.diffeqsolve(
+            term, diffrax.Bosh3(), 0, 6, None, start, k, **options
+        ).ys[:, 1]
 
-    seen = exactly(times, [1.5, 0.5])[None] + np.random.default_rng(0).normal(0, 0.01, (16, 12))
+    seen = exactly(times, [1.5, 0.5])[None] + np.random.default_rng(0).normal(
+        0, 0.01, (16, 12)
+    )
     total = Constraint(lambda k, _: k.sum(), 2, 2)
-    fit = lambda y: curve_fit(model, times, y, np.ones(2), bounds=(0, 5), constraints=total)
+    fit = lambda y: curve_fit(
+        model, times, y, np.ones(2), bounds=(0, 5), constraints=total
+    )
     fits = jax.vmap(fit)(seen)
     reduced = lambda t, k: exactly(t, [k, 2 - k])
     expected = [scipy.optimize.curve_fit(reduced, times, y, 1.4)[0][0] for y in seen]

@@ -169,12 +169,20 @@ def _is_fading(plan: Planned, epsilon: float, floor: Vector, explained: Flag) ->
 def _record(plan: Planned, tolerance: Tolerance, last: Record) -> Record:
     at, problem, length = plan.at, tolerance.problem, jnp.abs(plan.step.direction)
     typical = jnp.maximum(last.typical, jnp.abs(at.y))
-    floor, error = tolerance.floor(at.y, typical), tolerance.error(plan.step.direction, at.y)
+    floor, error = (
+        tolerance.floor(at.y, typical),
+        tolerance.error(plan.step.direction, at.y),
+    )
     faint = plan.search.slope <= FEW_ROUNDINGS * plan.search.rounding
     faint |= (length <= floor + noise_share(problem) * jnp.abs(at.y)).all()
-    explained, feasible = _is_explained(plan, tolerance, typical), _is_feasible(plan, floor)
+    explained, feasible = (
+        _is_explained(plan, tolerance, typical),
+        _is_feasible(plan, floor),
+    )
     # Where the duals are infinite, no penalty quite closes the gap.
-    short = (length <= floor).all() & (~plan.is_elastic | plan.penalty.is_rigid & feasible)
+    short = (length <= floor).all() & (
+        ~plan.is_elastic | plan.penalty.is_rigid & feasible
+    )
     idle = (faint | explained) & (~plan.is_blocked | plan.penalty.is_rigid)
     strikes = bump(last.strikes, idle & ~(error < _NO_PROGRESS * last.error))
     first = jnp.where(jnp.isnan(last.first), at.objective, last.first)
@@ -189,7 +197,9 @@ def _record(plan: Planned, tolerance: Tolerance, last: Record) -> Record:
         noisy=_is_trusted(plan) & _is_noise(plan, problem, first) & ~leaving,
         feasible=feasible,
         leaving=leaving,
-        fading=last.leaving & leaving & _is_fading(plan, problem.epsilon, floor, explained),
+        fading=last.leaving
+        & leaving
+        & _is_fading(plan, problem.epsilon, floor, explained),
     )
 
 
@@ -211,7 +221,8 @@ def weigh(
     stalled = record.strikes >= STRIKES
     evidence = Evidence(
         error=jnp.where(undamped, remaining_error(last.error, record.error), jnp.inf),
-        at_floor=record.near & ((record.strikes > 0) | (record.error == 0)) | record.noisy & stalled,
+        at_floor=record.near & ((record.strikes > 0) | (record.error == 0))
+        | record.noisy & stalled,
         diverging=record.fading | gone & ~unbounded,
         exhausted=infeasible | gone | stalled,
         failure=outcome(

@@ -31,6 +31,7 @@ from optsolve._models.constrained.basis import (
     rounding,
 )
 from optsolve._models.constrained.path import (
+    OPTIMAL,
     Marks,
     Path,
     Target,
@@ -40,7 +41,7 @@ from optsolve._models.constrained.path import (
 )
 from optsolve._models.constrained.pivots import Event, first_to_block, pivot
 from optsolve._models.constrained.program import Program, Rows
-from optsolve._solution import RESULTS, RUNNING, outcome
+from optsolve._solution import RESULTS, RUNNING, outcome, to_code
 
 # Each pass without a change of working set refines the solution. A sound basis gains
 # most of the digits in one, so after this many it is not sound.
@@ -115,23 +116,21 @@ def _pass(program: Program, refine: bool, path: Path) -> Path:
     ready = optimal & (target.settled | (not refine))
     event = once(when(ready, lambda: _touching(program, path, target), event))
     found = event.distance < jnp.inf
+    stalled = ~found & (path.refinements >= _MOST_REFINEMENTS)
+    ending = jnp.where(path.has_ray, to_code(RESULTS.unbounded), OPTIMAL)
     path = path._replace(
         tried=path.tried | one_hot(event.row, len(path.side)) & ready & found,
         pivots=bump(path.pivots, found & ~ready),
         refinements=jnp.where(found, 0, path.refinements + 1),
-        code=outcome(
-            (ready & ~found & path.has_ray, RESULTS.unbounded),
-            (ready & ~found, RESULTS.successful),
-            (~found & (path.refinements >= _MOST_REFINEMENTS), RESULTS.stalled),
-        ),
+        code=jnp.where(ready & ~found, ending, outcome((stalled, RESULTS.stalled))),
     )
     return when(found, lambda: pivot(program, path, event, target, ray), path)
 
 
 def follow(program: Program, path: Path, most_pivots: Any, refine: bool) -> Path:
-    """Go on until there is a verdict, or `path.pivots` has passed `most_pivots`.
+    """Go on until the path ends, or `path.pivots` has passed `most_pivots`.
 
-    With `refine`, success waits until the true residuals are down to rounding.
+    With `refine`, it is not `OPTIMAL` until the true residuals are down to rounding.
     """
     going = lambda path: (path.code == RUNNING) & (path.pivots <= most_pivots)
     return while_loop(going, lambda path: _pass(program, refine, path), path, program)

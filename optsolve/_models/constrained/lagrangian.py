@@ -41,9 +41,8 @@ from optsolve._models.constrained.basis import (
     spanning,
 )
 from optsolve._models.constrained.homotopy import follow
-from optsolve._models.constrained.path import Path, Sides, is_working
+from optsolve._models.constrained.path import OPTIMAL, Path, Sides, is_working
 from optsolve._models.constrained.program import Program, Rows, Scales, equilibrate
-from optsolve._solution import SUCCESS
 
 # For each unknown and row: far more than a sound subproblem takes.
 _MOST_PIVOTS = 10
@@ -195,7 +194,7 @@ def _step(at: Local, convex: _Convex, path: Path, scales: Scales, size: Vector) 
         jnp.abs(scales.duals(path.duals)),
         path.basis.unscaled(scales),
         ((shift == 0) | stays).all(),
-        (path.code == SUCCESS) & all_finite(path.x) & all_finite(duals),
+        (path.code == OPTIMAL) & all_finite(path.x) & all_finite(duals),
         when(convex.curves_down.any(), saddle, jnp.zeros_like(size)),
     )
 

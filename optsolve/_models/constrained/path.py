@@ -11,6 +11,7 @@ leaves the working set on the violated side. So as the value rises, `side` runs 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from optsolve._jax.fusion import once
@@ -33,6 +34,9 @@ from optsolve._solution import RUNNING
 
 Sides = Int[Array, " m"]
 Marks = Bool[Array, " m"]
+
+# A path ends with this, or with the code of a failure. The caller judges what it means.
+OPTIMAL = np.int32(-4)
 
 
 class Path(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from optsolve._batching.control import while_loop
+from optsolve._iteration.convergence import Evidence, judge
 from optsolve._linear.vectors import Flag, Scalar, Vector, all_finite
 from optsolve._models.constrained.basis import (
     FLAT,
@@ -18,9 +19,9 @@ from optsolve._models.constrained.basis import (
     spanning,
 )
 from optsolve._models.constrained.homotopy import follow
-from optsolve._models.constrained.path import Path, Sides, is_working
+from optsolve._models.constrained.path import OPTIMAL, Path, Sides, is_working
 from optsolve._models.constrained.program import Program, Rows, equilibrate
-from optsolve._solution import RESULTS, RUNNING, SUCCESS, outcome, to_code
+from optsolve._solution import RESULTS, RUNNING, outcome, to_code
 
 # A step is one pivot for each this many unknowns and rows, so that one `max_steps`
 # serves every size.
@@ -73,7 +74,7 @@ def _round(program: Program, most_pivots: int, path: Path) -> Path:
     code = outcome((~convex & (before == 0), RESULTS.breakdown))
     limit = jnp.minimum(before + len(path.x) + _UPDATES, most_pivots)
     path = follow(program, path._replace(code=code), limit, refine=True)
-    final = (path.code == SUCCESS) | (path.pivots <= before + 1)
+    final = (path.code == OPTIMAL) | (path.pivots <= before + 1)
     final |= path.code == to_code(RESULTS.unbounded)
     return path._replace(code=jnp.where(final, path.code, RUNNING))
 
@@ -106,9 +107,12 @@ def solve_program(program: Program, max_steps: int | None) -> Optimum:
         program,
     )
     x = scales.columns * path.x
-    code = outcome(
-        (path.code == RUNNING, RESULTS.nonlinear_max_steps_reached),
-        (~all_finite(x), RESULTS.nonfinite),
+    evidence = Evidence(
+        at_floor=path.code == OPTIMAL, exhausted=True, failure=path.code
+    )
+    evidence = evidence.refusing(~all_finite(x), RESULTS.nonfinite)
+    evidence = evidence.refusing(
+        path.code == RUNNING, RESULTS.nonlinear_max_steps_reached
     )
     x = jnp.where(all_finite(x), x, 0)
     if program.boxed:
@@ -119,6 +123,6 @@ def solve_program(program: Program, max_steps: int | None) -> Optimum:
         scales.duals(path.signed_duals(program)),
         path.side,
         path.basis.unscaled(scales),
-        jnp.where(code == RUNNING, path.code, code),
+        judge(evidence),
         (jnp.minimum(path.pivots, most_pivots) + per_step - 1) // per_step,
     )
