@@ -12,6 +12,7 @@ nav:
   - Mixed effects: mixed.md
   - ODEs: odes.md
   - Linear solves: linear.md
+  - Constraints: constraints.md
   - Derivatives: derivatives.md
   - When a solve fails: failures.md
   - What JAX cannot trace: tracing.md

@@ -52,6 +52,13 @@ def test_fit_population(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
+def test_dispatch_layer(printed_by):
+    printed = printed_by(load("dispatch_layer"))
+    assert printed["Infeasible hours"] == 8
+    found = [printed[f"Slope of plant {i}"] for i in range(4)] + [printed["Line limit"]]
+    assert_allclose(found, [1, 2, 3, 1.5, 1.2], rtol=0.02)
+
+
 def test_hierarchical_fit(printed_by):
     printed = printed_by(load("hierarchical_fit"))
     found = [printed[name] for name in ("Clearance", "Volume", "Absorption")]

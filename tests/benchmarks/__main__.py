@@ -2,10 +2,11 @@ import argparse
 
 import jax
 
-from tests.benchmarks import fitting, scale, speed, sweep
+from tests.benchmarks import constrained, fitting, scale, speed, sweep
 
 PARTS = {
     "speed": speed.report,
+    "constrained": constrained.report,
     "fitting": fitting.report,
     "sweep": sweep.report,
     "scale": scale.report,

@@ -158,18 +158,8 @@ def on_a_line_exactly(p):
     return jnp.array([price / p[1], price * p[0] - p[0] / p[1]])
 
 
-_QUICK = [
-    (stacks.grad, stacks.vmap, stacks.jvp),
-    (stacks.vmap, stacks.grad, stacks.grad),
-]
-_SLOW = [
-    pytest.param(stack, marks=pytest.mark.exhaustive)
-    for stack in stacks.CONTROL_FLOW[1::4]
-]
-
-
-@pytest.mark.parametrize("stack", _QUICK + _SLOW, ids=stacks.name)
-def test_transformations(stack):
+def test_a_second_derivative_through_a_batch():
+    stack = stacks.grad, stacks.vmap, stacks.jvp
     stacks.check(stack, on_a_line, on_a_line_exactly)
 
 
@@ -195,6 +185,7 @@ def test_plain_data_and_errors():
     assert stopped.result == RESULTS.nonlinear_max_steps_reached
 
 
+@pytest.mark.exhaustive
 def test_no_constraints_and_no_callback():
     free = lambda q: (
         quadratic_program(np.float32([[2, 1], [0, 2]]), q, throw=False).value

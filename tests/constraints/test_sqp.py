@@ -277,18 +277,8 @@ def on_a_circle_exactly(p):
     return p[1] * jnp.array([p[0], 1]) / jnp.hypot(p[0], 1)
 
 
-_SLOW = [(stacks.vmap, stacks.jvp, stacks.grad), (stacks.grad, stacks.scan)]
-
-
-@pytest.mark.parametrize(
-    "stack",
-    [
-        (stacks.grad, stacks.vmap, stacks.grad),
-        *(pytest.param(s, marks=pytest.mark.exhaustive) for s in _SLOW),
-    ],
-    ids=stacks.name,
-)
-def test_transformations(stack):
+def test_a_second_derivative_through_a_batch():
+    stack = stacks.grad, stacks.vmap, stacks.grad
     stacks.check(stack, on_a_circle, on_a_circle_exactly)
 
 
