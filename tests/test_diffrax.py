@@ -193,15 +193,34 @@ def exchange(t, y, k):
     return jnp.stack([flow, -flow])
 
 
-def test_a_conserved_quantity_is_kept_and_its_derivative_is_loud():
-    def first(y0, k):
-        return steady_state(exchange, y0, k, throw=False).value[0]
+def test_a_conserved_quantity_is_kept_and_differentiated():
+    def second(total, volume, rates):
+        def field(t, y, _):
+            flow = rates[0] * y[0] - rates[1] * y[1]
+            return jnp.stack([-flow, flow / volume])
 
-    start = np.array([1.0, 1.0])
-    value, in_start = jax.value_and_grad(first)(start, 3.0)
-    assert_allclose(value, 0.5, rtol=1e-10)
-    assert np.isnan(in_start).all()
-    assert np.isnan(jax.grad(first, 1)(start, 3.0))
+        return steady_state(field, jnp.stack([total, 0 * total])).value[1]
+
+    exact = lambda total, volume, k: total * k[0] / (k[1] + k[0] * volume)
+    at = 3.0, 1.0, np.array([2.0, 1.0])
+    both = lambda f: jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*at)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-8), both(second), both(exact))
+
+
+def test_a_stiff_network_with_conservation_laws():
+    def cycle(t, y, _):
+        s, e, es, p, f, fp = y
+        binding, making = 1e5 * s * e - 1e4 * es, 0.1 * es
+        holding, undoing = 1e4 * p * f - 5e3 * fp, 0.05 * fp
+        first, second = binding - making, holding - undoing
+        return undoing - binding, -first, first, making - holding, -second, second
+
+    def settled(s0):
+        s, _, _, p, _, _ = steady_state(cycle, (s0, 0.05, 0.0, 0.0, 0.1, 0.0)).value
+        return p, s
+
+    (p, s), slope = jax.value_and_grad(settled, has_aux=True)(2.0)
+    assert_allclose([s, p, slope], [0.31436668, 1.57183341, 0.8213738], 1e-7)
 
 
 def test_stiff_irreversible_reactions_run_to_completion():

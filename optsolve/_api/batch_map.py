@@ -19,11 +19,12 @@ from jaxtyping import Array, PyTree
 
 from optsolve._api.arrays import as_arrays
 from optsolve._batching.errors import check_p
+from optsolve._batching.levels import THREADED
 from optsolve._iteration.reporting import ProgressBar
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import evaluate
 
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**12, 2**16
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**14, 2**16
 
 AnyMesh = Mesh | AbstractMesh
 Checks = list[tuple[dict[str, Any], int]]  # each one's parameters and operand count
@@ -89,12 +90,14 @@ def _in_chunks(
     xs: list[Array],
     chunk_size: int,
     tick: Callable[[Array, int], None] | None,
+    threaded: bool,
 ) -> list[Array]:
     size = len(xs[0])
     count = math.ceil(size / chunk_size)
     width = math.ceil(size / count)
     # Without recomputation a gradient would keep the intermediates of every chunk.
-    run = jax.vmap(item) if count == 1 else jax.checkpoint(jax.vmap(item))
+    run = jax.vmap(item, axis_name=THREADED if threaded else None)
+    run = run if count == 1 else jax.checkpoint(run)
 
     def chunk(inputs: tuple[Array, list[Array]]) -> list[Array]:
         start, xs = inputs
@@ -172,7 +175,7 @@ def _compiled(
         jaxpr, checks = _returning_checks(traced.jaxpr)
         found.extend([traced.rebuild, len(traced.jaxpr.out_avals), checks])
         return _in_chunks(
-            partial(evaluate, jaxpr, *traced.params), xs, chunk_size, tick
+            partial(evaluate, jaxpr, *traced.params), xs, chunk_size, tick, mesh is None
         )
 
     outputs = local(leaves) if mesh is None else _across(mesh, local, leaves)
@@ -239,7 +242,7 @@ def batch_map(
     chunk_size: int | None = None,
     progress: bool = False,
 ) -> PyTree:
-    """`jax.vmap(f)(xs)`, spread over devices and run in chunks of bounded memory.
+    """`jax.vmap(f)(xs)`, spread over cores and devices, in chunks of bounded memory.
 
     It is differentiable in `xs` and in whatever `f` closes over. As with `jax.jit`, a
     call is compiled once for each `f` and each shape. Under `jax.distributed`, every
@@ -251,7 +254,7 @@ def batch_map(
         xs: A pytree of arrays with one length, any length, of leading axis.
         mesh: The devices to use, along all of its axes. By default the current mesh,
             or the one that `xs` is on, or else every device of every process.
-        chunk_size: The most items that a device holds intermediates for at once: 4,096
+        chunk_size: The most items that a device holds intermediates for at once: 16,384
             by default on a CPU and 65,536 elsewhere. With several chunks, a gradient
             runs each one a second time.
         progress: Show a tqdm bar.

@@ -1,22 +1,26 @@
 """`root_find`, `fixed_point`, `least_squares` and `minimise`."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
+from optsolve._api.compilation import Staged, arrays_of, compiled, reusing_programs
 from optsolve._api.constraints import Constraint, checked_constraints
 from optsolve._api.failure import raise_on_failure, what_is_left
-from optsolve._api.flatten import Statement
+from optsolve._api.flatten import Statement, staged_fn
 from optsolve._api.multistart import with_checked_starts
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._iteration.method import Solver
+from optsolve._methods.external import External
 from optsolve._problem.optimality import Kind
 from optsolve._solution import Solution
 
@@ -76,16 +80,29 @@ def prepare(
     return statement, Settings(solver, adjoint, merged.resume, max_steps, *flags)
 
 
-@eqx.filter_jit
+@compiled
 def _compiled(statement: Statement, settings: Settings) -> tuple[Solution, Any]:
     solution = solve(statement, settings)
     entry = ENTRY_POINTS[statement.kind]
     return solution, what_is_left(solution, entry) if settings.throw else None
 
 
+def calls_host(solver: Solver) -> bool:
+    """Then `args` must reach it whole."""
+    is_external = lambda x: isinstance(x, External)
+    return any(map(is_external, jax.tree.leaves(solver, is_external)))
+
+
 def _run(kind: Kind, *args: Any, **kwargs: Any) -> Solution:
     statement, settings = prepare(kind, *args, **kwargs)
-    solution, left = _compiled(statement, settings)
+
+    def run(fn: Staged | None) -> tuple[Solution, Any]:
+        if fn is None or calls_host(settings.solver):
+            return _compiled(statement, settings)
+        args = arrays_of(statement.args)
+        return _compiled(dataclasses.replace(statement, fn=fn, args=args), settings)
+
+    solution, left = reusing_programs(run, staged_fn, statement)
     # Outside the `jit`, so that an eager call raises an ordinary exception.
     if settings.throw:
         raise_on_failure(solution, ENTRY_POINTS[kind], left)

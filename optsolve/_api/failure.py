@@ -1,14 +1,18 @@
 """`throw=True`."""
 
-from functools import partial
+from functools import cache
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optsolve._batching.errors import raise_if
+from optsolve._batching.errors import Describe, raise_if
+from optsolve._iteration.driver import NO_CULPRIT, Run
+from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import largest
+from optsolve._problem.layout import is_complex
 from optsolve._solution import (
     RESULT_NAMES,
     RESULTS,
@@ -19,16 +23,38 @@ from optsolve._solution import (
 )
 
 
-def _describe(entry: str, measure: str, code: Any, steps: Any, size: Any = None) -> str:
-    seen = (
-        ""
-        if size is None
-        else f" after {int(steps)} steps, with {measure} {float(size):.6g}"
-    )
+def _culprit(unknowns: tuple[tuple[str, int], ...], output: int, unknown: int) -> str:
+    if output < 0:
+        return ""
+    if unknown < 0:
+        return f"Observation or output {output} is not finite at the start. "
+    names = [
+        name + f"[{i}]" * (size > 1) for name, size in unknowns for i in range(size)
+    ]
     return (
-        f"`{entry}` ended with `RESULTS.{RESULT_NAMES[int(code)]}`{seen}. "
-        f"{RESULTS[from_code(np.asarray(code))]}"
+        f"At the start, the derivative of observation or output {output} in the unknown "
+        f"`{names[unknown]}` is not finite, as where a zero meets an infinite slope. "
     )
+
+
+@cache  # one object for each, so that JAX can cache programs that contain it
+def _describer(entry: str, unknowns: tuple[tuple[str, int], ...]) -> Describe:
+    def describe(
+        code: Any, steps: Any, output: Any, unknown: Any, size: Any = None
+    ) -> str:
+        measure = _MEASURES.get(entry, "largest residual")
+        seen = (
+            ""
+            if size is None
+            else f" after {int(steps)} steps, with {measure} {float(size):.6g}"
+        )
+        return (
+            f"`{entry}` ended with `RESULTS.{RESULT_NAMES[int(code)]}`{seen}. "
+            f"{_culprit(unknowns, int(output), int(unknown))}"
+            f"{RESULTS[from_code(np.asarray(code))]}"
+        )
+
+    return describe
 
 
 _MEASURES = {
@@ -38,17 +64,27 @@ _MEASURES = {
     "fixed_point": "largest change",
     "linear_solve": "",
 }
-# One object for each entry point, so that JAX can cache programs that contain it.
-_describers: dict[str, Any] = {}
 
 
 def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
     """`left` is the objective, or the residual that should have been small."""
     code = to_code(solution.result)
-    measure = _MEASURES.get(entry, "largest residual")
-    describe = _describers.setdefault(entry, partial(_describe, entry, measure))
-    details = [code, solution.stats["num_steps"]] + ([] if left is None else [left])
-    raise_if(code != SUCCESS, describe, *details)
+    if not is_tracer(code) and code.ndim == 0 and int(code) == SUCCESS:
+        return
+    unknowns = tuple(
+        (
+            jax.tree_util.keystr(path, simple=True, separator=".") or "y",
+            x.size * (1 + is_complex(x)),
+        )
+        for path, x in jax.tree.leaves_with_path(solution.value)
+        if eqx.is_inexact_array(x)
+    )
+    attempts = solution.state.attempts if isinstance(solution.state, Run) else ()
+    culprit = attempts[0].culprit if attempts else NO_CULPRIT
+    details = [code, solution.stats["num_steps"], *culprit] + (
+        [] if left is None else [left]
+    )
+    raise_if(code != SUCCESS, _describer(entry, unknowns), *details)
 
 
 def what_is_left(solution: Solution, entry: str) -> Any:

@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import Bounds
 from optsolve._api.arrays import with_floats
+from optsolve._api.compilation import Staged, stage
 from optsolve._api.constraints import Constraint, flat_constraints
 from optsolve._api.operators import flat_operator, inexact, minus_identity
 from optsolve._api.unknowns import (
@@ -25,6 +26,7 @@ from optsolve._api.unknowns import (
 from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._jax.modes import forward_variant
+from optsolve._jax.powers import with_finite_slopes
 from optsolve._jax.sparsity import detect_pattern
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
@@ -204,6 +206,7 @@ def _trace(statement: Statement, layout: Layout, y0: Vector) -> _Traced:
         return layout.flatten(out) - y, extras
 
     traced = trace(function, y0)
+    traced = dataclasses.replace(traced, jaxpr=with_finite_slopes(traced.jaxpr))
     outputs, rebuild = found
 
     def rebuild_outputs(value: Array, extras: list[Array]) -> tuple[PyTree, PyTree]:
@@ -315,6 +318,23 @@ def _with_float_args(statement: Statement) -> Statement:
         return dataclasses.replace(statement, args=args).call(statement.unknowns)[2]
 
     return dataclasses.replace(statement, args=with_floats(use, statement.args))
+
+
+def settled_start(statement: Statement) -> PyTree:
+    """`y0`, with the types that `fn` will be given."""
+    return statement.whole(_settle_scalars(_with_float_args(statement)))
+
+
+def staged_fn(statement: Statement) -> Staged | None:
+    """`fn` with its `args`, unless something else needs them or its constants."""
+    if not isinstance(statement.jacobian, str) or statement.preconditioner is not None:
+        return None
+
+    def fn(y: PyTree, args: Any) -> Any:
+        given = _with_float_args(dataclasses.replace(statement, args=args))
+        return given.fn(y, given.args)
+
+    return stage(fn, settled_start(statement), statement.args)
 
 
 def flatten(statement: Statement) -> Flattened:

@@ -21,6 +21,7 @@ from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
 
 _WAITING = np.int32(-2)
 OUT_OF_STEPS = to_code(RESULTS.nonlinear_max_steps_reached)
+NO_CULPRIT = np.int32(-1), np.int32(-1)
 _DIVERGED = to_code(RESULTS.nonlinear_divergence)
 _RETRY = [to_code(x) for x in (RESULTS.stalled, RESULTS.singular, RESULTS.nonfinite)]
 
@@ -41,6 +42,8 @@ class _Attempt(NamedTuple):
     answer: Answer
     code: Int[Array, ""]
     evaluations: Int[Array, ""]
+    # The output that was not finite at the start, and the unknown if it was a slope.
+    culprit: tuple[Any, Any] = NO_CULPRIT
 
 
 class Run(NamedTuple):
@@ -94,6 +97,21 @@ def _evaluate_differentiably(
     return answer, point._replace(y=jnp.where(all_finite(y), y, fallback)), finite
 
 
+def _culprit(point: Point) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    def first(x: Array) -> Int[Array, ""]:
+        bad = ~jnp.isfinite(x).ravel()
+        return jnp.where(bad.any(), lax.argmax(bad, 0, np.int32), -1)
+
+    output = first(point.value)
+    if point.derivative is None:
+        return output, count(-1)
+    entry, size = first(point.derivative), len(point.y)
+    in_slope = (output < 0) & (entry >= 0)
+    return jnp.where(in_slope, entry // size, output), jnp.where(
+        in_slope, entry % size, -1
+    )
+
+
 class _Quick(NamedTuple):
     """A pass without safeguards, and the evaluation in case it needs them."""
 
@@ -143,7 +161,9 @@ class _Loop(NamedTuple):
         )
         trial, code = problem.project(proposal.trial), judge(proposal.evidence)
         return _Carry(
-            _Attempt(trial, state, answer, code, attempt.evaluations + 1),
+            _Attempt(
+                trial, state, answer, code, attempt.evaluations + 1, attempt.culprit
+            ),
             jacobians,
             history,
         )
@@ -151,11 +171,11 @@ class _Loop(NamedTuple):
     def advance(self, carry: _Carry, seen: tuple[Answer, Point, Flag]) -> _Carry:
         answer, point, finite = seen
         context = self.context._replace(running=carry.attempt.code == RUNNING)
-        return self.record(
-            carry,
-            answer,
-            *self.method.advance(context, point, finite, carry.attempt.state),
-        )
+        reply = self.method.advance(context, point, finite, carry.attempt.state)
+        carry = self.record(carry, answer, *reply)
+        refused = carry.attempt.code == to_code(RESULTS.nonfinite_input)
+        culprit = when(refused, partial(_culprit, point), carry.attempt.culprit)
+        return carry._replace(attempt=carry.attempt._replace(culprit=culprit))
 
     def quick_pass(self, carry: _Carry) -> _Quick:
         seen = answer, point, _ = self.evaluate(carry.attempt)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._api.arrays import with_floats
+from optsolve._api.compilation import Staged, compiled, reusing_programs, stage
 from optsolve._api.constraints import Constraint, for_a_fit
-from optsolve._api.entry_points import prepare
+from optsolve._api.entry_points import calls_host, prepare
 from optsolve._api.failure import raise_on_failure, what_is_left
-from optsolve._api.flatten import Statement
+from optsolve._api.flatten import Statement, settled_start
 from optsolve._api.solve import Settings, solve
 from optsolve._iteration.method import Solver
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
@@ -52,7 +53,7 @@ def profile_target(noise: NormalNoise, dof: Any, level: float, dtype: Any) -> An
     return jnp.where(dof > 0, critical_value(level, dof, dtype), np.inf)
 
 
-@eqx.filter_jit
+@compiled
 def _compiled(
     statement: Statement, settings: Settings, absolute: bool, inference: Inference
 ) -> tuple[Fit, Any]:
@@ -79,6 +80,16 @@ def _compiled(
     uncertainty = Uncertainty(covariance, stderr, rank, count, noise, profile)
     left = what_is_left(solution, "curve_fit") if settings.throw else None
     return Fit(solution, uncertainty, inference.level), left
+
+
+def _staged_model(statement: Statement) -> Staged | None:
+    def model(x: PyTree, params: PyTree) -> PyTree:
+        def use(x: PyTree) -> None:
+            statement.args.model(x, params)
+
+        return statement.args.model(with_floats(use, x), params)
+
+    return stage(model, statement.args.x, settled_start(statement))
 
 
 def curve_fit(
@@ -148,7 +159,16 @@ def curve_fit(
             f_scale=f_scale,
             constraints=for_a_fit(constraints),
         )
-        fit, left = _compiled(statement, settings, bool(absolute_sigma), inference)
+
+        def run(model: Staged | None) -> tuple[Fit, Any]:
+            given = statement
+            if model is not None and not calls_host(settings.solver):
+                given = dataclasses.replace(
+                    statement, args=dataclasses.replace(statement.args, model=model)
+                )
+            return _compiled(given, settings, bool(absolute_sigma), inference)
+
+        fit, left = reusing_programs(run, _staged_model, statement)
     # Outside the `jit`, so that an eager call raises an ordinary exception.
     if settings.throw:
         raise_on_failure(fit, "curve_fit", left)

@@ -1,7 +1,8 @@
 """The entry point for steady states."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import diffrax
 import equinox as eqx
@@ -9,16 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval as pe
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
 
 from optsolve._api.arguments import accepts
+from optsolve._api.compilation import compiled
 from optsolve._api.entry_points import prepare
+from optsolve._api.flatten import Statement
 from optsolve._api.operators import inexact
-from optsolve._api.solve import solve
+from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._batching.errors import raise_if
+from optsolve._iteration.convergence import Evidence
+from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._jax.closure import is_tracer, trace
+from optsolve._linear.system import constant
+from optsolve._linear.vectors import Flag, Vector
+from optsolve._problem.layout import Layout
+from optsolve._problem.optimality import Kind
+from optsolve._problem.problem import Point, Problem
 from optsolve._solution import RESULT_NAMES, SUCCESS, Solution, to_code
+from optsolve.diffrax._conservation import restoring_rates
 from optsolve.diffrax._dynamics import FollowDynamics
 
 
@@ -26,7 +37,6 @@ class _Rates(eqx.Module):
     """A vector field as the `fn` of a root find."""
 
     vector_field: Callable[..., Any]
-    start: PyTree
 
     def __call__(self, y: PyTree, args: Any) -> PyTree:
         time = jnp.asarray(0.0)
@@ -46,12 +56,61 @@ class _Rates(eqx.Module):
                 f"{eqx.tree_pformat(unknowns)}, but it returned "
                 f"{eqx.tree_pformat(rates)}."
             )
-        # An isolated equilibrium does not depend on the start, but a conserved quantity
-        # does. This link makes that derivative meet the check for a singular Jacobian.
-        for leaf in jax.tree.leaves(self.start):
-            link = (0 * leaf).real.sum()
-            rates = jax.tree.map(lambda x, link=link: x + link.astype(x.dtype), rates)
         return rates
+
+
+class _Reached(Method):
+    """Ends at once, as another solve did."""
+
+    code: Int[Array, ""]
+    rtol: None = None
+    atol: None = None
+    kind: ClassVar[Kind] = "root"
+
+    def wants_derivative(self, problem: Problem) -> bool:
+        return False
+
+    def forms_matrix(self, problem: Problem) -> bool:
+        return True
+
+    def start(self, context: Context, y: Vector) -> tuple[Vector, None]:
+        return y, None
+
+    def advance(
+        self, context: Context, point: Point, finite: Flag, state: None
+    ) -> tuple[Proposal, None]:
+        evidence = Evidence(
+            at_floor=self.code == SUCCESS, exhausted=True, failure=self.code
+        )
+        return Proposal(point.y, finite, evidence), None
+
+
+@compiled
+def _settle(statement: Statement, settings: Settings) -> Solution:
+    """Follow the dynamics, then differentiate where they end, with what they conserve."""
+    found = solve(constant(statement), constant(settings))
+    steady = constant(split_unknowns(found.value)[0])
+    layout = Layout.of(steady)
+
+    def rates(y: Vector, args: Any) -> Vector:
+        found = statement.fn(statement.whole(layout.unflatten(y)), args)
+        return layout.flatten(layout.treedef.unflatten(jax.tree.leaves(found)))
+
+    def isolated(y: PyTree, args: Any) -> PyTree:
+        ends = layout.flatten(statement.unknowns), layout.flatten(steady)
+        restoring = restoring_rates(lambda y: rates(y, args), *ends)
+        pull = layout.unflatten(restoring(layout.flatten(split_unknowns(y)[0])))
+        leaves, treedef = jax.tree.flatten(statement.fn(y, args))
+        pairs = zip(leaves, jax.tree.leaves(pull), strict=True)
+        return treedef.unflatten([a + b.astype(a.dtype) for a, b in pairs])
+
+    again = solve(
+        dataclasses.replace(statement, fn=isolated, unknowns=steady),
+        dataclasses.replace(settings, solver=_Reached(to_code(found.result))),
+    )
+    return Solution(
+        again.value, found.result, again.fun, None, found.stats, None, found.state
+    )
 
 
 _NO_STEADY_STATE = {
@@ -77,9 +136,6 @@ def _describe(code: Any, steps: Any) -> str:
     )
 
 
-_compiled = eqx.filter_jit(solve)
-
-
 def steady_state(
     vector_field: Callable[[Any, PyTree, Any], PyTree] | diffrax.ODETerm,
     y0: PyTree,
@@ -93,8 +149,9 @@ def steady_state(
 ) -> Solution:
     """The stable equilibrium that `y' = vector_field(t, y, args)` reaches from `y0`.
 
-    It is differentiated implicitly, as a root of the vector field. Each step forms the
-    dense Jacobian and its eigenvalues, so this suits up to a few hundred states.
+    It is differentiated implicitly, as a root of the vector field that keeps any linear
+    conserved quantity of `y0`. Each step forms the dense Jacobian and its eigenvalues,
+    so this suits up to a few hundred states.
 
     Args:
         vector_field: As for `diffrax.ODETerm`, or such a term. It must not use `t`.
@@ -119,8 +176,8 @@ def steady_state(
     if not is_tracer(path_rtol) and not np.all(np.asarray(path_rtol) > 0):
         raise ValueError(f"`path_rtol` must be positive, but got {path_rtol}.")
     method = FollowDynamics(rtol, atol, path_rtol)
-    fn = _Rates(vector_field, split_unknowns(y0)[0])
-    solution = _compiled(
+    fn = _Rates(vector_field)
+    solution = _settle(
         *prepare("root", fn, method, y0, args, max_steps=max_steps, throw=throw)
     )
     if throw:

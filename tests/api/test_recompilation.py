@@ -1,0 +1,67 @@
+"""An eager call compiles once, however its function is written again."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optsolve as ox
+
+TIMES = np.arange(6)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def in_args(load):
+    return ox.root_find(lambda y, a: y**3 - a, ox.Newton(), 1.0, load).value
+
+
+def in_closure(load):
+    weights = np.array([load, 0.0])
+    return ox.root_find(
+        lambda y, _: y**3 - weights.sum() * load / load, ox.Newton(), 1.0
+    ).value
+
+
+def in_model(load):
+    model = lambda t, p: p["size"] ** 3 * jnp.exp(-t / load)
+    return ox.curve_fit(
+        model, TIMES, load * np.exp(-TIMES / load), {"size": 1.0}
+    ).value["size"]
+
+
+@pytest.mark.parametrize("solve", [in_args, in_closure, in_model])
+def test_a_new_number_gives_a_new_answer_and_no_compilation(solve, compilations):
+    solve(4.5)
+    compilations.clear()
+    found = [solve(load) for load in (8.0, 27.0)]
+    assert not compilations
+    np.testing.assert_allclose(found, [2, 3], 1e-9)
+
+
+def test_python_may_still_branch_on_the_number():
+    fn = lambda y, a: y**3 - a if a > 0 else y + a
+    found = [ox.root_find(fn, ox.Newton(), 1.0, a).value for a in (8.0, -5.0, 27.0)]
+    np.testing.assert_allclose(found, [2, 5, 3])
+
+
+def test_a_derivative_rule_is_part_of_the_program():
+    def steps(slope):
+        @jax.custom_jvp
+        def line(y):
+            return y - 2
+
+        line.defjvp(lambda ys, ts: (line(*ys), slope * ts[0]))
+        return ox.root_find(lambda y, _: line(y), ox.Newton(), 1.0).stats["num_steps"]
+
+    assert steps(1.0) < 3 < steps(2.0)
