@@ -18,6 +18,7 @@ nav:
   - What JAX cannot trace: tracing.md
   - Large and distributed problems: scale.md
   - Coming from other libraries: migration.md
+  - Examples: examples.md
   - Benchmarks: benchmarks.md
   - API: api.md
   - Architecture: architecture.md

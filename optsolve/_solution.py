@@ -211,7 +211,10 @@ class Solution(eqx.Module):
         fun: The function's output at `value`.
         aux: The function's auxiliary output at `value`, if `has_aux=True`.
         stats: `num_steps`, `max_steps`, `num_evaluations` and `num_jacobians`.
-        history: With `history=True`, arrays `objective` and `step_size`.
+        history: With `history=True`, arrays `objective` and `step_size`. Each has an
+            entry for the start and for each step, then NaN up to `max_steps`. The
+            objective of a residual is half its sum of squares. A rejected step has
+            size zero.
         state: The solver's state, from which a solve can be resumed or a factorisation
             reused. Its contents are private.
         multipliers: For each constraint, the derivative of the minimum in its active

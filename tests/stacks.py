@@ -7,13 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_QUICK = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-}
-if jax.__version_info__ < (0, 11):
-    _QUICK["xla_cpu_use_fusion_emitters"] = False
-
 POINT = np.array([1.3, 0.7])
 _WEIGHTS = np.array([0.6, -1.1])
 _LANES = np.array([[1.0, 1.0], [1.2, 0.9], [0.8, 1.1]])
@@ -75,8 +68,7 @@ def apply(stack, f):
 
 
 def run(f, *args):
-    """`f(*args)`, compiled quickly: these programs are large and run once."""
-    return jax.jit(f, compiler_options=_QUICK)(*args)
+    return jax.jit(f)(*args)
 
 
 def check(stack, solve, closed_form):

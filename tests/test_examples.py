@@ -52,6 +52,15 @@ def test_fit_population(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
+def test_dosing_schedule(printed_by):
+    printed = printed_by(load("dosing_schedule"))
+    assert printed["Converged"] == 200
+    assert printed["Median error in clearance"] < 2
+    assert printed["Median error in volume"] < 4
+    slope = printed["Slope of the mean log clearance in the exponent"]
+    assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
+
+
 def test_dispatch_layer(printed_by):
     printed = printed_by(load("dispatch_layer"))
     assert printed["Infeasible hours"] == 8
@@ -152,6 +161,12 @@ def test_equilibrium_layer(printed_by):
     assert printed["Failed solves"] == 8
     assert printed["Loss at epoch 150"] < printed["Loss at epoch 0"] / 4
     assert printed["Accuracy on the rest"] > 95
+
+
+def test_every_example_is_in_the_index():
+    index = (ROOT / "docs" / "examples.md").read_text()
+    listed = set(re.findall(r"^\| `(\w+\.py)`", index, re.MULTILINE))
+    assert listed == {path.name for path in (ROOT / "examples").glob("*.py")}
 
 
 def test_nonlinear_pde(printed_by):

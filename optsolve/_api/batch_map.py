@@ -248,6 +248,18 @@ def batch_map(
     call is compiled once for each `f` and each shape. Under `jax.distributed`, every
     process makes the same call, and the result is a global array.
 
+    On one CPU device, solves that are large enough to repay it run on the host's
+    threads, through a callback. An exported program has none. On several devices the
+    batch is padded with copies of real items, which add nothing to any result.
+
+    With `throw=True`, the error comes when all chunks are done. It counts the failures
+    and gives the first one's index in `xs`. A solve inside `lax.scan` or `lax.cond`
+    raises at once, and counts within its chunk.
+
+    On several devices, Diffrax's default adjoint cannot be run in reverse. A fit of up
+    to eight parameters over it uses forward mode, and works, as does its gradient in a
+    few shared inputs. Otherwise use `DirectAdjoint`.
+
     Args:
         f: A function of one item. Arrays inside an `equinox.Module` or
             `equinox.Partial` can change without recompiling.

@@ -32,8 +32,9 @@ def _culprit(unknowns: tuple[tuple[str, int], ...], output: int, unknown: int) -
         name + f"[{i}]" * (size > 1) for name, size in unknowns for i in range(size)
     ]
     return (
-        f"At the start, the derivative of observation or output {output} in the unknown "
-        f"`{names[unknown]}` is not finite, as where a zero meets an infinite slope. "
+        f"At the start, the derivative of observation or output {output} in the "
+        f"unknown `{names[unknown]}` is not finite, as where a zero meets an infinite "
+        "slope. "
     )
 
 

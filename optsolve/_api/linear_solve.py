@@ -192,6 +192,10 @@ def linear_solve(
 
     A tall system is solved by least squares, and a wide one for the shortest `x`.
 
+    It is differentiable in `vector` and in the operator's arrays, sparse entries
+    included. The derivative reuses the factorisation. That of a tall or wide system is
+    the pseudoinverse's.
+
     Args:
         operator: A 2-D array, a JAX sparse matrix, a structured operator such as
             `Banded`, or any Lineax operator.

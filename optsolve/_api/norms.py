@@ -15,12 +15,12 @@ def _magnitudes(tree: PyTree) -> Float[Array, " n"]:
 
 
 def max_norm(x: PyTree) -> Float[Array, ""]:
-    """The largest absolute value in a pytree."""
+    """The largest absolute value in the pytree `x`."""
     return largest(_magnitudes(x))
 
 
 def two_norm(x: PyTree) -> Float[Array, ""]:
-    """The Euclidean norm of a pytree. Its derivative at zero is zero."""
+    """The Euclidean norm of the pytree `x`. Its derivative at zero is zero."""
     sizes = _magnitudes(x)
     unit = jax.lax.stop_gradient(largest(sizes))
     scaled = divide(sizes, unit)
@@ -29,5 +29,5 @@ def two_norm(x: PyTree) -> Float[Array, ""]:
 
 
 def rms_norm(x: PyTree) -> Float[Array, ""]:
-    """The root mean square of a pytree."""
+    """The root mean square of the pytree `x`."""
     return two_norm(x) / max(len(_magnitudes(x)), 1) ** 0.5

@@ -21,13 +21,13 @@ from optsolve._problem.optimality import LeastSquares
 from optsolve._problem.problem import Problem
 
 _SINGULAR = (
-    "The derivative of this solve is undefined: the solution is on a kink of `fn`, "
-    "or the Jacobian there is singular, or an iterative solver could not invert it. "
-    "If the equations conserve a "
-    "quantity, replace one of them by that conservation law. If a parameter has no "
-    "effect, freeze it with `bounds`. If there are more unknowns than equations, add a "
-    "penalty that picks one solution. `ImplicitAdjoint(linear_solver=lineax.SVD())` "
-    "gives a pseudoinverse, and `throw=False` gives NaN instead of this error."
+    "The derivative of this solve is undefined: the Jacobian at the solution is "
+    "singular, or the solution is on a kink of `fn`, or an iterative solver could not "
+    "invert the Jacobian. If the equations conserve a quantity, replace one of them by "
+    "that conservation law. If a parameter has no effect, freeze it with `bounds`. If "
+    "there are more unknowns than equations, add a penalty that picks one solution. "
+    "`ImplicitAdjoint(linear_solver=lineax.SVD())` gives a pseudoinverse, and "
+    "`throw=False` gives NaN instead of this error."
 )
 
 

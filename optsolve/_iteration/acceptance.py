@@ -91,11 +91,14 @@ def compare(
 
 class Outcome(NamedTuple):
     ratio: Scalar
-    actual: Scalar
     finite: Flag
     negligible: Flag  # whether the predicted decrease was within the noise
     unresolved: Flag  # whether the function's own rounding hid the step
     at_kink: Flag  # whether the gradient jumped within the rounding floor
+
+    @property
+    def accepted(self) -> Flag:
+        return self.ratio > ACCEPTABLE
 
 
 def refine(
@@ -143,9 +146,7 @@ def refine(
 
     ratio, *flags = when(is_noise | unchanged, by_slopes, (comparison.ratio, no, no))
     ratio = jnp.where(there.finite, ratio, -jnp.inf)
-    return Outcome(
-        ratio, comparison.actual, comparison.finite, step.predicted <= noise, *flags
-    )
+    return Outcome(ratio, comparison.finite, step.predicted <= noise, *flags)
 
 
 def next_radius(step: Step, radius: Scalar, ratio: Scalar, stale: Flag) -> Scalar:

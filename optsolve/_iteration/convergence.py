@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from optsolve._iteration.tolerance import MANY_ROUNDINGS, Tolerance
+from optsolve._iteration.tolerance import Tolerance
 from optsolve._linear.vectors import (
+    MANY_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -270,11 +271,15 @@ def _is_stationary(model: Model, here: Linearisation, past: Past) -> Flag:
 
 
 def _ran_off(model: Model, here: Linearisation, past: Past, y0: Vector) -> Flag:
-    """Whether an unknown of a fit has left for a plateau, as a rate may."""
+    """Whether an unknown has left for a plateau, as a rate may."""
     size, problem = jnp.abs(here.y), model.problem
-    start = jnp.where(y0 == 0, divide(past.first_merit, past.longest), jnp.abs(y0))
-    useless = here.lengths * size <= problem.epsilon * here.merit
-    lost = (size > _RUN_OFF * start) & useless & (past.longest > 0) & ~here.solved
+    if model.of_residuals:
+        start = jnp.where(y0 == 0, divide(past.first_merit, past.longest), jnp.abs(y0))
+        useless = here.lengths * size <= problem.epsilon * here.merit
+        lost = (size > _RUN_OFF * start) & useless & (past.longest > 0) & ~here.solved
+    else:  # it was on the plateau when an earlier stage handed it over
+        start = jnp.where(largest(y0) > 0, largest(y0), 1)
+        lost = (size * problem.epsilon > start) & (past.longest == 0)
     free = problem.free(here.y, here.gradient)
     return (lost if free is None else lost & free).any()
 
@@ -309,7 +314,7 @@ def weigh_linearisation(
     else:
         short = (jnp.abs(here.newton) <= floor).all()
         at_floor = short | _is_stationary(model, here, past)
-        diverging |= model.of_residuals and _ran_off(model, here, past, y0)
+        diverging |= _ran_off(model, here, past, y0)
     singular = (here.constant | ~all_finite(here.newton)) & (seen.failure == _STALLED)
     return seen._replace(
         at_floor=seen.at_floor | seen.exhausted & at_floor,

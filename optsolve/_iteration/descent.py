@@ -13,9 +13,10 @@ from optsolve._iteration.convergence import is_long, objective_noise, overflows_
 from optsolve._iteration.line_search import Search
 from optsolve._iteration.method import Context
 from optsolve._iteration.probing import Move, ProbedMethod, Track
-from optsolve._iteration.tolerance import FEW_ROUNDINGS, MANY_ROUNDINGS
 from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
+    MANY_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -90,16 +91,22 @@ def _stopping_at_bound(
     return search._replace(length=jnp.where(skipped, reach, search.length))
 
 
+def _is_stuck(state: _State, trial: Vector) -> Flag:
+    idle = state.progress.idle >= _PATIENCE + state.progress.searches // 4
+    return idle | (trial == state.point.y).all() | ~(state.line.search.slope < 0)
+
+
+def _overflows(point: Point) -> Flag:
+    return overflows_soon(point.y) | overflows_soon(jnp.minimum(point.value, 0))
+
+
 def _count_progress(
-    context: Context,
-    track: Track,
-    old: _Progress,
-    step: Vector,
-    fell: Flag,
-    error: Scalar,
+    context: Context, track: Track, before: _State, seen: Point, error: Scalar
 ) -> tuple[_Progress, Flag]:
     """After an accepted search. Also whether the objective gained from it."""
-    y = track.best.y
+    y, old, step = track.best.y, before.progress, seen.y - before.point.y
+    noise = MANY_ROUNDINGS * context.problem.epsilon * jnp.abs(seen.value)
+    fell = before.point.value - seen.value > noise
     creeping = (jnp.abs(step) <= context.tolerance.rounding(y, track.typical)).all()
     gained = fell & ~creeping | is_long(context.problem, step, track.typical)
     # A step of a few roundings uses up half of the patience at once.
@@ -230,29 +237,14 @@ class DescentMethod(ProbedMethod):
         line = select(accepted, line, own.line._replace(search=search))
         trial = problem.project(current.y + line.search.length * line.direction)
 
-        fell = (
-            fixed.point.value - seen.value
-            > MANY_ROUNDINGS * problem.epsilon * jnp.abs(seen.value)
-        )
-        progress, gained = _count_progress(
-            context, track, own.progress, seen.y - fixed.point.y, fell, line.error
-        )
+        progress, gained = _count_progress(context, track, fixed, seen, line.error)
         progress = select(accept & (gained | ~clipped), progress, own.progress)
-        stuck = (
-            gave_up & ~track.first
-            | (trial == current.y).all()
-            | ~(line.search.slope < 0)
-        )
-        stuck |= progress.idle >= _PATIENCE + progress.searches // 4
-        diverging = overflows_soon(current.y) | overflows_soon(
-            jnp.minimum(current.value, 0)
-        )
-        move = Move(
+        new = _State(current, line, progress)
+        return Move(
             trial,
             accepted,
             line.error,
-            stuck,
-            diverging | jnp.isneginf(seen.value),
-            accept & gained,
-        )
-        return move, _State(current, line, progress)
+            stuck=gave_up & ~track.first | _is_stuck(new, trial),
+            diverging=_overflows(current) | jnp.isneginf(seen.value),
+            gained=accept & gained,
+        ), new

@@ -328,6 +328,36 @@ def _fall_back(
     return if_any(wanted, partial(scheduled, run), lambda: (so_far, begin(_WAITING)))
 
 
+def _first_stage(
+    context: Context,
+    stage: Stage,
+    limits: _Limits,
+    refused: Int[Array, ""],
+    resume: Run | None,
+    history: bool,
+) -> tuple[_Standing, _Attempt]:
+    y0, records = context.y0, None
+    if resume is None:
+        start, jacobians = _begin(context, stage.method, y0, refused), count()
+    else:
+        start, jacobians = resume.attempts[0], resume.jacobians
+    if history:
+        records = History(*[jnp.full(limits.budget, np.nan, y0.dtype)] * 2)
+    nothing = _Standing(start.answer, start.code, count(), jacobians, records)
+    standing, attempt = _iterate(context, stage, limits, nothing, start)
+    best = standing.best
+    best = best._replace(y=jnp.where(all_finite(best.value), best.y, y0))
+    return standing._replace(best=best), attempt
+
+
+def _finished(standing: _Standing, attempts: list[_Attempt], earlier: Any) -> Finished:
+    best, code, used, jacobians, records = standing
+    run = Run(tuple(attempts), used + earlier, jacobians)
+    at_kink = code == SUCCESS_AT_KINK
+    code = jnp.where(code == RUNNING, OUT_OF_STEPS, jnp.where(at_kink, SUCCESS, code))
+    return Finished(best, code, run, records, at_kink)
+
+
 def drive(
     context: Context,
     stages: list[Stage],
@@ -342,32 +372,14 @@ def drive(
 
     Each is scheduled by itself, so a batch pays only for the stages that it needs.
     """
-    y0 = context.y0
     # The first evaluation is not a step.
     budget = None if max_steps is None else max_steps + (resume is None)
     limits = _Limits(budget, observe)
-    saved = [None] * len(stages) if resume is None else resume.attempts
-
-    def first() -> tuple[_Standing, _Attempt]:
-        start = saved[0] or _begin(context, stages[0].method, y0, refused)
-        records = None
-        if history:
-            records = History(*[jnp.full(budget, np.nan, y0.dtype)] * 2)
-        jacobians = count() if resume is None else resume.jacobians
-        nothing = _Standing(start.answer, start.code, count(), jacobians, records)
-        standing, attempt = _iterate(context, stages[0], limits, nothing, start)
-        best = standing.best
-        best = best._replace(y=jnp.where(all_finite(best.value), best.y, y0))
-        return standing._replace(best=best), attempt
-
+    first = partial(_first_stage, context, stages[0], limits, refused, resume, history)
     standing, attempt = first() if context.unrolled else scheduled(first)
     attempts = [attempt]
-    for stage, earlier in zip(stages[1:], saved[1:], strict=True):
-        standing, attempt = _fall_back(context, stage, limits, standing, earlier)
+    for index, stage in enumerate(stages[1:], 1):
+        saved = None if resume is None else resume.attempts[index]
+        standing, attempt = _fall_back(context, stage, limits, standing, saved)
         attempts.append(attempt)
-    best, code, used, jacobians, records = standing
-    total = used if resume is None else used + resume.evaluations
-    run = Run(tuple(attempts), total, jacobians)
-    at_kink = code == SUCCESS_AT_KINK
-    code = jnp.where(code == RUNNING, OUT_OF_STEPS, jnp.where(at_kink, SUCCESS, code))
-    return Finished(best, code, run, records, at_kink)
+    return _finished(standing, attempts, 0 if resume is None else resume.evaluations)

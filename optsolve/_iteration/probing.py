@@ -20,8 +20,8 @@ from optsolve._batching.control import select, when
 from optsolve._iteration import convergence
 from optsolve._iteration.convergence import Evidence, Travel
 from optsolve._iteration.method import Context, Method, Proposal
-from optsolve._iteration.tolerance import MANY_ROUNDINGS
 from optsolve._linear.vectors import (
+    MANY_ROUNDINGS,
     Flag,
     Scalar,
     Vector,

@@ -12,8 +12,8 @@ from optsolve._batching.control import select
 from optsolve._iteration.convergence import PROGRESS_TO_ROOT, overflows_soon
 from optsolve._iteration.method import Context, Solver, Stage
 from optsolve._iteration.probing import Move, ProbedMethod, Seen, Track
-from optsolve._iteration.tolerance import FEW_ROUNDINGS
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -30,9 +30,8 @@ from optsolve._problem.problem import Point, Problem
 # third of its length if that is more. A step of a few roundings counts for `_CREEP`.
 _PATIENCE, _CREEP = 40, 8
 _MOST_RETREATS = 20  # halvings of a step that led to a non-finite point
-_FADING = (
-    0.9  # of the remembered gain at each step; an error this much less is progress
-)
+# Of the remembered gain, at each step. An error that falls to this share is progress.
+_FADING = 0.9
 
 
 class AbstractSolver(Solver):
@@ -79,6 +78,29 @@ class _State(NamedTuple):
     gain: Scalar  # the most that `y` has lately had to move per unit of the condition
     progress: _Progress
     retreats: Int[Array, ""]  # from non-finite points, in a row
+
+
+def _rounding(problem: Problem, objective: Scalar) -> Scalar:
+    return FEW_ROUNDINGS**2 * problem.epsilon * jnp.abs(objective)
+
+
+def _is_diverging(
+    problem: Problem,
+    track: Track,
+    last: Seen,
+    seen: Seen,
+    progress: _Progress,
+    halted: Flag,
+) -> Flag:
+    """Whether the objective has risen from the start, with no solution in sight."""
+    start = track.first_objective
+    soared = seen.objective - start > jnp.abs(start) / problem.epsilon
+    ended_higher = halted & (
+        last.objective > start + _rounding(problem, seen.objective)
+    )
+    rose = ~track.first & (soared & (progress.idle > _CREEP) | ended_higher)
+    was_close = progress.error <= 1 / problem.epsilon**0.25
+    return overflows_soon(seen.y) | rose & ~was_close
 
 
 class _Stepping(ProbedMethod):
@@ -146,33 +168,28 @@ class _Stepping(ProbedMethod):
     ) -> tuple[Move, _State]:
         problem, seen = context.problem, self.see(context.problem, point)
         proposed, solver = self.solver.step(point, own.solver)
-        as_before = lambda new, old: jnp.asarray(new).astype(old.dtype)
-        trial = jnp.where(
-            finite, proposed.astype(seen.y.dtype), (point.y + own.last.y) / 2
+        solver = jax.tree.map(
+            lambda a, b: jnp.asarray(a).astype(b.dtype), solver, own.solver
         )
+        retreat = (point.y + own.last.y) / 2
+        trial = jnp.where(finite, proposed.astype(seen.y.dtype), retreat)
         error, gain = self._estimate(context, seen, own)
         progress = self._progress(context, track, own, seen, error)
-        onward = _State(
-            jax.tree.map(as_before, solver, own.solver), seen, gain, progress, count()
+        new = select(
+            finite,
+            _State(solver, seen, gain, progress, count()),
+            own._replace(retreats=own.retreats + 1),
         )
-        new = select(finite, onward, own._replace(retreats=own.retreats + 1))
 
         # Between objectives that differ only by rounding, the error decides.
-        noise = FEW_ROUNDINGS**2 * problem.epsilon * jnp.abs(seen.objective)
-        margin = jnp.where(progress.error < own.progress.error, noise, -noise)
-        accepted = finite & (
-            (seen.objective < track.best.objective + margin) | (error <= 1)
+        noise = _rounding(problem, seen.objective)
+        bar = track.best.objective + jnp.where(
+            progress.error < own.progress.error, noise, -noise
         )
+        accepted = finite & ((seen.objective < bar) | (error <= 1))
         stuck = new.progress.idle >= jnp.maximum(_PATIENCE, progress.steps // 3)
         stuck |= finite & ~all_finite(trial) | (new.retreats >= _MOST_RETREATS)
-        start = track.first_objective
-        soared = (seen.objective - start > jnp.abs(start) / problem.epsilon) & (
-            progress.idle > _CREEP
-        )
-        rose = ~track.first & (
-            soared | (stuck | ~finite) & (own.last.objective > start + noise)
-        )
-        diverging = overflows_soon(seen.y) | rose & ~(
-            new.progress.error <= 1 / problem.epsilon**0.25
+        diverging = _is_diverging(
+            problem, track, own.last, seen, new.progress, stuck | ~finite
         )
         return Move(trial, accepted, error, stuck, diverging, jnp.asarray(False)), new

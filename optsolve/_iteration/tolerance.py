@@ -7,11 +7,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 
-from optsolve._linear.vectors import Scalar, Vector, largest, tiny
+from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
+    MANY_ROUNDINGS,
+    Scalar,
+    Vector,
+    largest,
+    tiny,
+)
 from optsolve._problem.problem import Problem
-
-# Roundings that a computed value may be off by: a few operations, and a long sum.
-FEW_ROUNDINGS, MANY_ROUNDINGS = 4, 64
 
 
 class Tolerance(eqx.Module):

@@ -17,7 +17,6 @@ from jaxtyping import Array, Int
 from optsolve._batching.control import select, when
 from optsolve._iteration import convergence
 from optsolve._iteration.acceptance import (
-    ACCEPTABLE,
     POOR,
     Comparison,
     Outcome,
@@ -55,6 +54,7 @@ class _Safeguards(NamedTuple):
     step: Step  # under trial
     radius: Scalar  # infinite until there is a region
     past: Past
+    least_merit: Scalar
     least_distance: Scalar
     idle: Int[Array, ""]  # steps since the last real progress
     on_kink: Flag
@@ -130,7 +130,7 @@ class TrustRegionMethod(Method):
         )
         step = Step(zero + 1, zero + 2, zero, zero + self.first_damping(), ~no)
         safeguards = _Safeguards(
-            step, zero + jnp.inf, past, zero + jnp.inf, count(), no
+            step, zero + jnp.inf, past, *[zero + jnp.inf] * 2, count(), no
         )
         travel = (Travel.begin(y), jnp.zeros_like(y)) if may_run_away else None
         return y, _State(here, zero, no, ~no, travel, zero + 1, count(), safeguards)
@@ -220,11 +220,10 @@ class TrustRegionMethod(Method):
         newton = problem.project(here.y + here.newton), step
         return when(~full, lambda: measured(*shorten()), newton)
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _State
-    ) -> tuple[Proposal, _State]:
-        model = self.model(context.problem, context.unrolled > 0)
-        trial = self._look(model, point, finite, state)
+    def _choose(
+        self, context: Context, model: Model, trial: _Trial, state: _State
+    ) -> tuple[Linearisation, Linearisation, Outcome, Flag]:
+        """The points accepted before and now, how the step went, and `on_kink`."""
         old, guards = model.complete(state.here), state.safeguards
         there = model.complete(trial.there)
         found = refine(
@@ -237,36 +236,32 @@ class TrustRegionMethod(Method):
             trial.comparison,
             state.stale,
         )
-        accepted = found.ratio > ACCEPTABLE
         renewed = state.stale & (there.y == old.y).all()
-        here = select(accepted | renewed, there, old)
+        here = select(found.accepted | renewed, there, old)
         here, on_kink = _at_kink(model, here, (old, there), state, found)
+        return old, here, found, on_kink
+
+    def advance(
+        self, context: Context, point: Point, finite: Flag, state: _State
+    ) -> tuple[Proposal, _State]:
+        model = self.model(context.problem, context.unrolled > 0)
+        trial = self._look(model, point, finite, state)
+        old, here, found, on_kink = self._choose(context, model, trial, state)
 
         fixed = lax.stop_gradient(here)
         past, region = _resize(model, fixed, state, found)
         target, step = self._propose(model, here, region)
-        distance, idle = _progress(model, old, fixed, region.scale, guards, found)
-        new = _moved_to(context, model, state, here, trial.condition, accepted)
+        progress = _progress(model, old, fixed, region.scale, state.safeguards, found)
+        new = _moved_to(context, model, state, here, trial.condition, found.accepted)
         if self.reuse_below(model.problem):
-            new = new._replace(stale=(state.stale | accepted) & ~trial.refreshed)
+            new = new._replace(stale=(state.stale | found.accepted) & ~trial.refreshed)
         new = new._replace(
-            safeguards=_Safeguards(step, region.radius, past, distance, idle, on_kink)
+            safeguards=_Safeguards(step, region.radius, past, *progress, on_kink)
         )
-
-        errors = state.error, new.error
-        error = convergence.newton_error(model, fixed, old, errors, guards.step.full)
-        stuck = (target == here.y).all() & ~new.stale | found.unresolved
         evidence = _evidence(
-            context,
-            model,
-            new,
-            fixed,
-            found,
-            jnp.where(accepted, error, jnp.inf),
-            stuck,
+            context, model, (state, new), (old, fixed), found, (target == here.y).all()
         )
-        evidence = evidence.refusing(state.first & ~accepted, RESULTS.nonfinite_input)
-        return Proposal(target, accepted, evidence.typed(error), trial.refreshed), new
+        return Proposal(target, found.accepted, evidence, trial.refreshed), new
 
 
 def _moved_to(
@@ -319,7 +314,7 @@ def _at_kink(
         return here, on_kink
 
     def turned() -> tuple[Linearisation, Flag]:
-        beyond = select(found.ratio > ACCEPTABLE, *sides)
+        beyond = select(found.accepted, *sides)
         matters = convergence.kink_matters(
             problem, jnp.maximum(*(x.decrement for x in sides))
         )
@@ -346,7 +341,7 @@ def _resize(
         # A full step that was refused shows where the region should end.
         newton = length(scale * here.newton)
         first = model.first_radius(here, scale)
-        refused = ~state.first & ~state.stale & (found.ratio <= ACCEPTABLE)
+        refused = ~state.first & ~state.stale & ~found.accepted
         first = jnp.where(refused, jnp.fmin(first, POOR * newton), first)
         later = next_radius(step, radius, found.ratio, state.stale)
         # A step along a kink owes nothing to those that tried to cross it.
@@ -366,31 +361,44 @@ def _progress(
     scale: Vector,
     guards: _Safeguards,
     found: Outcome,
-) -> tuple[Scalar, Int[Array, ""]]:
-    """The least distance from a solution so far, and the steps since real progress."""
+) -> tuple[Scalar, Scalar, Int[Array, ""]]:
+    """The least merit and distance so far, and the steps since real progress."""
     to_root = model.problem.seeks_zero and model.of_residuals
     distance = jnp.minimum(model.distance(here, scale), guards.least_distance)
     closer = distance < _CLOSER * guards.least_distance
     if to_root:  # corrections also shrink towards an infinite slope
         closer &= guards.step.full | (here.noise >= 1)
     worthwhile = PROGRESS_TO_ROOT if to_root else 2 * here.noise
-    accepted = found.ratio > ACCEPTABLE
-    progress = accepted & ((found.actual > worthwhile) | closer)
+    # A noisy function goes up and down, so only a new record is a gain.
+    least = jnp.minimum(old.merit, guards.least_merit)
+    least = jnp.where(jnp.isinf(guards.radius), here.merit, least)
+    gain = model.decrease(here._replace(merit=least), here.merit)
+    progress = found.accepted & ((gain > worthwhile) | closer)
     # A rejection is not idle while the region is still large enough to matter.
-    idle = bump(guards.idle, accepted | found.negligible)
-    return distance, jnp.where(progress | jnp.isinf(guards.radius), 0, idle)
+    idle = bump(guards.idle, found.accepted | found.negligible)
+    return (
+        lax.stop_gradient(least),
+        distance,
+        jnp.where(progress | jnp.isinf(guards.radius), 0, idle),
+    )
 
 
 def _evidence(
     context: Context,
     model: Model,
-    state: _State,
-    here: Linearisation,
+    states: tuple[_State, _State],
+    points: tuple[Linearisation, Linearisation],
     found: Outcome,
-    error: Scalar,
-    stuck: Flag,
+    standing_still: Flag,
 ) -> Evidence:
-    guards = state.safeguards
+    """`states` and `points` are those before the evaluation and after it."""
+    (before, state), (old, here) = states, points
+    guards, errors = state.safeguards, (before.error, state.error)
+    error = convergence.newton_error(
+        model, here, old, errors, before.safeguards.step.full
+    )
+    error = jnp.where(found.accepted, error, jnp.inf)
+    stuck = standing_still & ~state.stale | found.unresolved
     patience = jnp.where(here.decrement <= here.noise, _PATIENCE_AT_FLOOR, _PATIENCE)
     exhausted = stuck | (guards.idle >= patience) | convergence.is_extreme(model, here)
     to_root = model.problem.seeks_zero and model.of_residuals
@@ -410,4 +418,8 @@ def _evidence(
             model, here, guards.past, context.tolerance, context.y0, away
         )
 
-    return when(exhausted | (error <= 1), lambda: weighed().typed(error), seen)
+    return (
+        when(exhausted | (error <= 1), lambda: weighed().typed(error), seen)
+        .refusing(before.first & ~found.accepted, RESULTS.nonfinite_input)
+        .typed(error)
+    )

@@ -9,15 +9,14 @@ from jax.extend import core
 
 
 def _is_float(atom: Any) -> bool:
-    return isinstance(atom, core.Literal) and jnp.issubdtype(
-        atom.aval.dtype, np.inexact
-    )  # pyright: ignore[reportAttributeAccessIssue]
+    aval: Any = atom.aval
+    return isinstance(atom, core.Literal) and jnp.issubdtype(aval.dtype, np.inexact)
 
 
 def with_constants_as_inputs(
     closed: core.ClosedJaxpr,
 ) -> tuple[core.ClosedJaxpr, list[Any]]:
-    """A jaxpr that takes the constants and top-level float literals first, and those."""
+    """A jaxpr that takes its constants and top-level floats first, and those."""
     jaxpr, inputs, values = closed.jaxpr, [*closed.jaxpr.constvars], [*closed.consts]
 
     def lift(atom: Any) -> Any:

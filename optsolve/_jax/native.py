@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, inner_jaxprs
 
@@ -133,6 +133,11 @@ def _multiply_and_add(a: Any, b: Any, *, dimension_numbers: Any, out: Any) -> An
 
 
 _product_p = core.Primitive("optsolve_small_product")
+# An outer level of a batch may yet tile the loop that holds it.
+batching.primitive_batchers[_product_p] = lambda args, dims, **params: (
+    jax.vmap(partial(_multiply_and_add, **params), tuple(dims))(*args),
+    0,
+)
 _product_p.def_abstract_eval(lambda a, b, *, out, **_: out)
 mlir.register_lowering(
     _product_p, mlir.lower_fun(_multiply_and_add, multiple_results=False)

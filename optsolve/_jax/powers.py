@@ -1,8 +1,8 @@
 """Giving a fractional power of zero a finite slope.
 
-The slope of `x**h` at `x = 0` is infinite for `h < 1`. In a Hill curve with a zero dose,
-`x` is `dose / c`, and the chain rule multiplies that slope by zero, which gives NaN. A
-slope that is only huge gives the right zero, in every mode and to every order.
+The slope of `x**h` at `x = 0` is infinite for `h < 1`. In a Hill curve with a zero
+dose, `x` is `dose / c`, and the chain rule multiplies that slope by zero, which gives
+NaN. A slope that is only huge gives the right zero, in every mode and to every order.
 """
 
 from typing import Any

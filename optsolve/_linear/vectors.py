@@ -12,6 +12,8 @@ Flag = Bool[Array, ""]
 Scalar = Float[Array, ""]
 Vector = Float[Array, " n"]
 
+# Roundings that a computed value may be off by: a few operations, and a long sum.
+FEW_ROUNDINGS, MANY_ROUNDINGS = 4, 64
 # Up to this many entries, multiply-and-add fuses with its neighbours and beats BLAS.
 _FUSED_PRODUCT = 2048
 

@@ -29,6 +29,21 @@ _EXACT = Stage(TrustRegionNewton(), second_opinion=True)
 class Auto(Solver):
     """Chooses a method by the kind and size of the problem, and tries a sturdier one if
     that fails. In a batch, only problems that need the second method run it.
+
+    The steps of all the methods count towards `max_steps`. Each adds to the compile
+    time.
+
+    | Problem | Methods, in turn |
+    |---|---|
+    | Square system | `Newton`; Newton with no trust region; `LevenbergMarquardt` |
+    | Least squares | `LevenbergMarquardt`; up to 200 unknowns, `TrustRegionNewton` |
+    | Either, from about 3,000 unknowns | The first method, matrix-free |
+    | Fixed point | Up to 32 unknowns, as a root. Beyond, `Anderson`; `Newton` |
+    | Minimum | Up to 200 unknowns, `BFGS`; `TrustRegionNewton`. Beyond, `LBFGS` |
+    | With constraints | `SQP` |
+    | `fn` has no derivatives | `NelderMead`, or `Anderson` for a fixed point |
+
+    `TrustRegionNewton` also runs after a success, to see that it is no saddle.
     """
 
     rtol: Any = None

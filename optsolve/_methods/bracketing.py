@@ -16,6 +16,7 @@ from optsolve._problem.problem import Point, Problem
 from optsolve._solution import RESULTS
 
 _MOST_EXPANSIONS = 40
+_SHRINKING = 0.9  # near a root, a new end's value is below this share of the old one's
 
 
 def check_scalar(method: Method, problem: Problem) -> None:
@@ -55,6 +56,37 @@ class _State(NamedTuple):
     bracketed: Flag
 
 
+def _taking(state: _State, new: _End, finite: Flag) -> tuple[_State, _End, _End, Flag]:
+    """The state with `new` as an end, the ends kept and dropped, and if it is best."""
+    first, crossed = state.steps == 0, (new.value < 0) != (state.newest.value < 0)
+    ends = state.newest, state.other
+    kept, dropped = select(crossed | ~state.bracketed, ends, ends[::-1])
+    bracketed = state.bracketed | crossed & ~first
+    nearer = jnp.abs(new.value) < jnp.abs(kept.value)
+    accepted = finite & (nearer | state.bracketed & (state.best == dropped.at))
+    # While expanding, `newest` is the end nearer the root.
+    ends = select(bracketed | nearer | first, (new, kept), (kept, new))
+    known = state.bracketed & jnp.isfinite(state.first_span)
+    span = jnp.where(known, state.first_span, jnp.abs(new.value - kept.value))
+    best = jnp.where(accepted, new.at, state.best)
+    after = _State(*ends, best, span, bump(state.steps, 1), bracketed)
+    return after, kept, dropped, accepted
+
+
+def _outside(state: _State, steps: Int[Array, ""]) -> Scalar:
+    growth = 2.0 ** (steps.astype(state.best.dtype) / 4)
+    return state.newest.at + (1 + growth) * (state.newest.at - state.other.at)
+
+
+def _is_crossing(
+    problem: Problem, state: _State, new: _End, dropped: _End, exhausted: Flag
+) -> Flag:
+    """The sign also changes at a pole or a jump, but there the values do not shrink."""
+    shrinking = jnp.abs(new.value) < _SHRINKING * jnp.abs(dropped.value)
+    span = jnp.abs(state.newest.value - state.other.value)
+    return shrinking | exhausted & (span <= problem.epsilon**0.5 * state.first_span)
+
+
 class _BracketMethod(Method):
     expand_if_necessary: eqx.AbstractVar[bool]
     kind: ClassVar[Kind] = "root"
@@ -85,55 +117,39 @@ class _BracketMethod(Method):
     def advance(
         self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Proposal, _State]:
-        lower, upper = bracket_of(self, context)
-        new, first = _End(point.y[0], point.value[0]), state.steps == 0
-        crossed = (new.value < 0) != (state.newest.value < 0)
-        # While expanding, `newest` is the end nearer the root.
-        keep_newest = crossed | ~state.bracketed
-        other, dropped = select(
-            keep_newest, (state.newest, state.other), (state.other, state.newest)
-        )
-        bracketed = state.bracketed | crossed & ~first
-        nearer = jnp.abs(new.value) < jnp.abs(other.value)
-        accepted = finite & (nearer | state.bracketed & (state.best == dropped.at))
-        best = jnp.where(accepted, new.at, state.best)
-
-        width, tolerance = jnp.abs(other.at - new.at), width_tolerance(context, best)
+        new = _End(point.y[0], point.value[0])
+        after, other, dropped, accepted = _taking(state, new, finite)
+        width = jnp.abs(other.at - new.at)
+        tolerance = width_tolerance(context, after.best)
         margin = jnp.minimum(0.5 * tolerance / width, 0.5)
         share = jnp.where(state.bracketed, self.share(new, other, dropped), 0.5)
         inside = new.at + jnp.clip(share, margin, 1 - margin) * (other.at - new.at)
-        newest, other = select(bracketed | nearer | first, (new, other), (other, new))
-        growth = 2.0 ** (state.steps.astype(width.dtype) / 4)
-        outside = newest.at + (1 + growth) * (newest.at - other.at)
-        trial = jnp.where(first, upper, jnp.where(bracketed, inside, outside))
+        trial = jnp.where(after.bracketed, inside, _outside(after, state.steps))
+        trial = jnp.where(state.steps == 0, bracket_of(self, context)[1], trial)
 
-        # The sign also changes at a pole or a jump, but there the values do not shrink.
-        span = jnp.abs(newest.value - other.value)
-        first_span = jnp.where(
-            state.bracketed & jnp.isfinite(state.first_span), state.first_span, span
-        )
-        shrinking = jnp.abs(new.value) < 0.9 * jnp.abs(dropped.value)
-        vanished = span <= context.problem.epsilon**0.5 * first_span
-        closed = bracketed & (width <= tolerance)
-        exhausted = bracketed & (
-            (inside == new.at)
-            | (inside == other.at)
-            | (width <= context.problem.epsilon * tolerance)
-        )
-        crossing = shrinking | vanished & exhausted
+        exhausted = (inside == new.at) | (inside == other.at)
+        exhausted |= width <= context.problem.epsilon * tolerance
+        exhausted &= after.bracketed
+        crossing = _is_crossing(context.problem, after, new, dropped, exhausted)
         evidence = Evidence(
-            at_floor=(new.value == 0) | state.bracketed & (closed | exhausted),
+            at_floor=(new.value == 0)
+            | state.bracketed & ((width <= tolerance) | exhausted),
             spurious=~finite | (new.value != 0) & ~crossing,
             exhausted=exhausted,
         )
+        evidence = evidence.refusing(jnp.isnan(new.value), RESULTS.nonfinite).refusing(
+            self._is_hopeless(context, state, after, new.value), RESULTS.bad_bracket
+        )
+        return Proposal(trial[None], accepted, evidence), after
+
+    def _is_hopeless(
+        self, context: Context, before: _State, after: _State, value: Scalar
+    ) -> Flag:
+        lower, upper = bracket_of(self, context)
         limit = _MOST_EXPANSIONS if self.expand_if_necessary else 1
-        undefined = jnp.isnan(new.value)
-        hopeless = ~bracketed & (state.steps >= limit) | ~jnp.isfinite(upper - lower)
-        hopeless = hopeless & (new.value != 0) | undefined & ~state.bracketed
-        evidence = evidence.refusing(undefined, RESULTS.nonfinite)
-        evidence = evidence.refusing(hopeless, RESULTS.bad_bracket)
-        state = _State(newest, other, best, first_span, bump(state.steps, 1), bracketed)
-        return Proposal(trial[None], accepted, evidence), state
+        unbracketed = ~after.bracketed & (before.steps >= limit)
+        unusable = unbracketed | ~jnp.isfinite(upper - lower)
+        return unusable & (value != 0) | jnp.isnan(value) & ~before.bracketed
 
 
 class Bisection(_BracketMethod):

@@ -48,7 +48,8 @@ class NonlinearCG(DescentMethod):
 
     Args:
         method: `polak_ribiere`, `fletcher_reeves`, `hestenes_stiefel`, `dai_yuan`, or
-            a function like them of flat vectors.
+            a function like them. It takes the `gradient`, the `previous` one and the
+            last `direction`, as flat vectors, and gives the weight of that direction.
     """
 
     rtol: Any = None

@@ -32,7 +32,8 @@ class GradientDescent(AbstractSolver):
 class OptaxMinimiser(AbstractSolver):
     """Runs an Optax optimiser, such as `optax.adam(1e-2)`, until it converges.
 
-    The optimiser sees the unknowns as the pytree that `y0` is.
+    Args:
+        optim: The optimiser. It sees the unknowns as the pytree that `y0` is.
     """
 
     optim: Any

@@ -52,6 +52,10 @@ class _Differences(NamedTuple):
 class Anderson(AbstractSolver):
     """Anderson (1965) acceleration: mixes the last `history_length` iterates so as to
     cancel their residuals. The first choice for large fixed points.
+
+    Args:
+        history_length: How many iterates are mixed.
+        damp: The share of each iterate that is kept, as for `FixedPointIteration`.
     """
 
     rtol: Any = None

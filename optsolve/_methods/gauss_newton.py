@@ -25,12 +25,16 @@ class LeastSquaresMethod(ResidualMethod):
 class Dogleg(LeastSquaresMethod):
     """Powell's (1970) dogleg: Gauss-Newton steps, bent downhill to fit a trust region.
 
-    It needs one factorisation a step, so it suits many unknowns.
+    It needs one factorisation a step, so it suits many unknowns. A Krylov
+    `linear_solver` makes it matrix-free.
     """
 
 
 class GaussNewton(LeastSquaresMethod):
-    """Gauss-Newton steps, shortened when they fail to reduce the residual."""
+    """Gauss-Newton steps, shortened when they fail to reduce the residual.
+
+    A Krylov `linear_solver` makes it matrix-free.
+    """
 
     def restricted_step(
         self, model: Model, here: Linearisation, region: steps.Region

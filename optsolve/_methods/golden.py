@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from optsolve._batching.control import select
 from optsolve._iteration.convergence import Evidence, spread_reaches_zero
 from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.vectors import Flag, Scalar, Vector
@@ -23,6 +24,18 @@ class _State(NamedTuple):
     value: Scalar
     beaten: Scalar  # the value at the end that was moved last
     last: Flag  # whether the trial is the bound that the search ran into
+
+
+def _narrowed(state: _State, point: Point, finite: Flag) -> tuple[_State, Flag]:
+    """The worse of the two inner points becomes an end. Also whether `point` won."""
+    at, value = point.y[0], jnp.where(finite, point.value, jnp.inf)
+    # A bound wins a tie, so that it is seen to be active.
+    better = finite & ((value < state.value) | state.last & (value == state.value))
+    best, loser = select(better, (at, state.best), (state.best, at))
+    left = jnp.where(loser < best, loser, state.left)
+    right = jnp.where(loser > best, loser, state.right)
+    values = jnp.minimum(value, state.value), jnp.maximum(value, state.value)
+    return _State(left, best, right, *values, state.last), better
 
 
 class GoldenSearch(Method):
@@ -61,29 +74,21 @@ class GoldenSearch(Method):
         self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Proposal, _State]:
         lower, upper = bracket_of(self, context)
-        at, value = point.y[0], jnp.where(finite, point.value, jnp.inf)
-        # A bound wins a tie, so that it is seen to be active.
-        better = finite & ((value < state.value) | state.last & (value == state.value))
-        best, loser = (
-            jnp.where(better, at, state.best),
-            jnp.where(better, state.best, at),
-        )
-        left = jnp.where(loser < best, loser, state.left)
-        right = jnp.where(loser > best, loser, state.right)
-        beaten, value = jnp.maximum(value, state.value), jnp.minimum(value, state.value)
+        new, better = _narrowed(state, point, finite)
+        left, best, right = new.left, new.best, new.right
         far = jnp.where(right - best > best - left, right, left)
         trial = best + _SECTION * (far - best)
-
         closed = (right - left <= width_tolerance(context, best)) | (trial == best)
-        on_bound = (left == lower) | (right == upper)
-        done = state.last | closed & ~on_bound
+        done = state.last | closed & (left != lower) & (right != upper)
         trial = jnp.where(closed, jnp.where(left == lower, lower, upper), trial)
-        highest = jnp.maximum(beaten, state.beaten)
-        no_root = context.problem.seeks_zero and ~spread_reaches_zero(value, highest)
-        evidence = Evidence(at_floor=done, spurious=no_root, exhausted=done)
-        evidence = evidence.refusing(
-            done & ~jnp.isfinite(value), RESULTS.nonfinite_input
+
+        highest = jnp.maximum(new.beaten, state.beaten)
+        no_root = context.problem.seeks_zero and ~spread_reaches_zero(
+            new.value, highest
         )
-        evidence = evidence.refusing(~jnp.isfinite(upper - lower), RESULTS.bad_bracket)
-        state = _State(left, best, right, value, beaten, closed)
-        return Proposal(trial[None], better, evidence), state
+        evidence = (
+            Evidence(at_floor=done, spurious=no_root, exhausted=done)
+            .refusing(done & ~jnp.isfinite(new.value), RESULTS.nonfinite_input)
+            .refusing(~jnp.isfinite(upper - lower), RESULTS.bad_bracket)
+        )
+        return Proposal(trial[None], better, evidence), new._replace(last=closed)

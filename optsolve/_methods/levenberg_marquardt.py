@@ -33,6 +33,7 @@ class IndirectLevenbergMarquardt(ResidualMethod):
     """`LevenbergMarquardt`, with control over how the damping is found.
 
     Args:
+        linear_solver: As for `LevenbergMarquardt`.
         lambda_0: The first damping to try.
         root_finder: Its `rtol` says how closely a step must match the trust radius.
     """

@@ -14,8 +14,7 @@ from optsolve._iteration.convergence import (
     spread_reaches_zero,
 )
 from optsolve._iteration.method import Context, Method, Norm, Proposal
-from optsolve._iteration.tolerance import FEW_ROUNDINGS
-from optsolve._linear.vectors import Flag, Scalar, Vector, count
+from optsolve._linear.vectors import FEW_ROUNDINGS, Flag, Scalar, Vector, count
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Point, Problem, check_dense_size
 from optsolve._solution import RESULTS

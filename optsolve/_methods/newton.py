@@ -42,7 +42,10 @@ class Newton(ResidualMethod):
 
 
 class Chord(Newton):
-    """Newton's method with one Jacobian, renewed only when convergence slows."""
+    """Newton's method with one Jacobian, renewed only when convergence slows.
+
+    `linear_solver`, `kappa` and `cauchy_termination` are as for `Newton`.
+    """
 
     def wants_reuse(self, problem: Problem) -> float:
         return _CHORD_RATE
@@ -52,7 +55,8 @@ class Broyden(Newton):
     """Broyden's (1965) method: one true Jacobian, then rank-one updates to it.
 
     It suits functions whose Jacobian is costly. The true one is taken again whenever a
-    step disappoints.
+    step disappoints. `linear_solver`, `kappa` and `cauchy_termination` are as for
+    `Newton`.
     """
 
     def choose_model(self, problem: Problem) -> Model:

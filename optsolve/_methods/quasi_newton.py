@@ -59,7 +59,10 @@ class BFGS(DescentMethod):
 
 
 class DFP(BFGS):
-    """The Davidon-Fletcher-Powell update, with a stricter line search than BFGS's."""
+    """The Davidon-Fletcher-Powell update, with a stricter line search than BFGS's.
+
+    `use_inverse` is as for `BFGS`.
+    """
 
     wolfe_curvature: ClassVar[float] = 0.3
 
@@ -78,7 +81,10 @@ class _Pairs(NamedTuple):
 
 
 class LBFGS(DescentMethod):
-    """BFGS from the last `history_length` steps, in memory linear in the unknowns."""
+    """BFGS from the last `history_length` steps, in memory linear in the unknowns.
+
+    `use_inverse` is as for `BFGS`.
+    """
 
     rtol: Any = None
     atol: PyTree = None

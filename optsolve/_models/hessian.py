@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from optsolve._linear.direct import Factors
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -16,6 +17,7 @@ from optsolve._linear.vectors import (
     dot,
     largest,
     mask,
+    matmul,
     matvec,
     norm,
     tiny,
@@ -27,9 +29,8 @@ from optsolve._problem.problem import Point
 Matrix = Float[Array, "n n"]
 
 _SECULAR_STEPS = 8  # Newton's method on the secular equation needs two or three
-_LEAST_LENGTH = (
-    0.01  # of an unknown, as a share of what its coupling to others suggests
-)
+# Of an unknown, as a share of what its coupling to others suggests.
+_LEAST_LENGTH = 0.01
 
 
 class _Spectral(Factors):
@@ -59,6 +60,20 @@ def _lengths(hessian: Matrix) -> Vector:
     return jnp.maximum(own, _LEAST_LENGTH * coupled)
 
 
+def _curvatures(data: _Curvature, epsilon: float) -> tuple[Vector, Vector]:
+    """The eigenvalues, and their rounding errors.
+
+    As Rayleigh quotients `v . H v`, small ones are not swamped by the largest's error.
+    """
+    hessian, vectors = lax.stop_gradient(data.hessian), data.vectors
+    quotients = lambda h, v: (v * matmul(h, v)).sum(0)
+    sizes = quotients(jnp.abs(hessian), jnp.abs(vectors)) + epsilon * largest(
+        data.values
+    )
+    rounding = FEW_ROUNDINGS * epsilon * len(vectors) * sizes
+    return quotients(hessian, vectors), rounding + tiny(sizes.dtype)
+
+
 class HessianModel(Model):
     """Decreases are in the objective's units."""
 
@@ -68,18 +83,26 @@ class HessianModel(Model):
         matrix = data.hessian + shift * jnp.eye(len(inverses), dtype=inverses.dtype)
         return -self.solve(matrix, _Spectral(data.vectors, inverses), data.gradient)
 
-    def _newton(self, data: _Curvature) -> tuple[Vector, Flag]:
-        """The step, and whether the point is a saddle, from which it is infinite."""
-        epsilon, values = self.problem.epsilon, data.values
-        # A direction flat to rounding takes no step; one that slopes, a long one.
-        least = 4 * epsilon * len(values) * largest(values) + tiny(values.dtype)
+    def _newton(self, data: _Curvature) -> tuple[Vector, Scalar, Flag, Flag]:
+        """The step, its decrease, if this is a saddle, and if a direction is flat."""
+        epsilon = self.problem.epsilon
+        values, least = _curvatures(data, epsilon)
         parts = lax.stop_gradient(vecmat(data.gradient, data.vectors))
-        noise = 4 * (epsilon * norm(data.gradient) + norm(data.rounding))
-        flat = (jnp.abs(values) <= least) & (jnp.abs(parts) <= noise)
-        newton = self._step(data, 0, jnp.where(flat, 0, 1 / jnp.maximum(values, least)))
-        saddle = values[0] < -(epsilon**0.5) * largest(values)
-        overflowed = (newton == 0).all() & (~flat & (parts != 0)).any()
-        return jnp.where(saddle | overflowed, jnp.inf, newton / data.scale), saddle
+        noise = vecmat(data.rounding, jnp.abs(data.vectors)) + epsilon * norm(parts)
+        straight = values <= least
+        flat = straight & (jnp.abs(parts) <= FEW_ROUNDINGS * noise)
+        step = self._step(data, 0, jnp.where(flat, 0, 1 / jnp.maximum(values, least)))
+        saddle = data.values[0] < -(epsilon**0.5) * largest(values)
+        overflowed = (step == 0).all() & (~flat & (parts != 0)).any()
+        decrease = jnp.abs(dot(data.gradient, step)) / 2
+        # Along a slope with no curvature, the model's minimum is infinitely far.
+        endless = saddle | overflowed | (straight & ~flat).any()
+        return (
+            jnp.where(endless, jnp.inf, step / data.scale),
+            jnp.where(saddle | overflowed, jnp.inf, decrease),
+            saddle,
+            flat.any(),
+        )
 
     def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
         problem, (y, value, gradient) = self.problem, point
@@ -104,22 +127,22 @@ class HessianModel(Model):
                 matvec(jnp.abs(hessian), problem.spacing(y)) / scale
             ),
         )
-        newton, saddle = self._newton(data)
+        newton, decrement, saddle, flat = self._newton(data)
+        # A slope that is called flat may be several times the rounding error.
+        hidden = jnp.where(flat, FEW_ROUNDINGS**2 * data.rounding, data.rounding)
         return Linearisation(
             y,
             value,
             newton=mask(free, newton),
-            decrement=jnp.where(
-                saddle, jnp.inf, jnp.abs(dot(gradient, mask(free, newton))) / 2
-            ),
+            decrement=decrement,
             finite=finite,
             solved=value == 0
             if problem.seeks_zero
             else (data.gradient == 0).all() & ~saddle,
-            data=data,
+            data=data._replace(rounding=hidden),
             gradient=gradient,
             lengths=lengths,
-            noise=4 * problem.epsilon * jnp.abs(value),
+            noise=FEW_ROUNDINGS * problem.epsilon * jnp.abs(value),
             constant=jnp.asarray(False),
         )
 

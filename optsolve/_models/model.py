@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from optsolve._linear.direct import Factors
 from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -190,7 +191,8 @@ class Model(eqx.Module):
             lengths=lengths,
             finite=all_finite(here.gradient + lengths + merit),
             solved=(size <= rounding).all(),
-            noise=4 * (epsilon + dot(size * per_merit, rounding) * per_merit),
+            noise=FEW_ROUNDINGS
+            * (epsilon + dot(size * per_merit, rounding) * per_merit),
             constant=(lengths == 0).all() if here.constant is None else here.constant,
         )
         if not self.problem.seeks_zero:

@@ -50,7 +50,10 @@ class _Pattern:
 class Sparse(eqx.Module):
     """Pass as `jacobian=` to evaluate and factorise the Jacobian as a sparse matrix.
 
-    A square system whose pattern is a narrow band is solved as `Banded`, on the device.
+    It is for roots, fixed points and least squares, and needs forward-mode derivatives.
+    A square system whose pattern is a band of up to 25 diagonals is solved as `Banded`,
+    on the device. Any other is factorised by SciPy's SuperLU, through a host callback.
+    A direct `linear_solver` is refused.
 
     Args:
         pattern: A NumPy, SciPy or JAX sparse matrix that is non-zero wherever the

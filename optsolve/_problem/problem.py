@@ -62,8 +62,13 @@ def jacobian_rows(
 ) -> tuple[Any, ...]:
     """`function(y)`, its derivative in each unknown along a new first axis, any aux."""
     push = lambda direction: jax.jvp(function, (y,), (direction,), has_aux=has_aux)
-    out_axes = (None, 0, None) if has_aux else (None, 0)
-    return at_identity(jax.vmap(push, out_axes=out_axes), directions(len(y), y))
+    along = lambda axes: at_identity(jax.vmap(push, 0, axes), directions(len(y), y))
+    try:
+        return along((None, 0, None) if has_aux else (None, 0))
+    except ValueError:  # `vmap` takes all that a mutable array holds to be batched
+        value, rows, *aux = along(0)
+        value, aux = jax.tree.map(lambda x: x[0], (value, aux))
+        return value, rows, *aux
 
 
 class Problem(eqx.Module):

@@ -114,6 +114,15 @@ def curve_fit(
 ) -> Fit:
     """Fit `model(x, params)` to `y` by least squares, with standard errors.
 
+    The model sees a masked NaN or infinity in `x` as the finite entry before it, or at
+    the start the one after it. So the save times of an ODE stay sorted. Observations
+    run along the leading or trailing axes that a leaf of `x` shares with `y`: the
+    leading ones, if both match.
+
+    The model's output may be NaN at masked points, as `log(x)` is where `x` is padded
+    with zeros. Only a gradient in more than 128 of the numbers that the model reads
+    is then NaN. Padding `x` with NaN avoids that.
+
     Args:
         model: `model(x, params)`, returning a pytree like `y`. It may close over traced
             values.

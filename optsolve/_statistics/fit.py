@@ -37,6 +37,23 @@ class Fit(Solution):
     `fun` holds the residuals `(model(x, value) - y) / sigma`, zero where masked, or for
     a likelihood minus its logarithm. Intervals and criteria are computed when read.
 
+    For least squares `covariance` is `s² (JᵀJ)⁻¹`, from an orthogonal factorisation of
+    the Jacobian `J` of those residuals. `s²` is their sum of squares over `dof`, or 1
+    with `absolute_sigma=True`. These cases are special:
+
+    - **An active bound** is ignored, as in SciPy, so Wald's interval does not hold
+      there. Use a profile, or freeze the parameter and fit again.
+    - **A frozen parameter** does not count in `rank`. The other errors are conditional
+      on its value.
+    - **A parameter that the data cannot identify** has an infinite row and column of
+      `covariance`. The fit can still succeed, but its derivatives are an error or NaN.
+    - **A robust loss** weights each row of `J` by the root of the loss's curvature, and
+      `s²` sums the loss, as in SciPy. Outliers still inflate `s²`, unless
+      `errors="sandwich"`.
+    - **With `dof == 0`** the errors are infinite, unless `absolute_sigma=True`.
+    - **A complex parameter's** `stderr` holds the errors of its two parts as one
+      complex number. `sigma` applies to each part of a complex observation.
+
     Attributes:
         covariance: Over the parameters, flattened in the order of `jax.tree.leaves`. A
             complex leaf gives its real parts, then its imaginary parts.

@@ -49,6 +49,9 @@ class RootFinder(optimistix.AbstractRootFinder):
     `diffrax.with_stepsize_controller_tols(RootFinder)(solver)` takes the tolerances and
     norm from the step size controller.
 
+    A failure that Diffrax has no name for becomes `nonlinear_divergence`. Diffrax
+    differentiates the root by its own rule, which does not contain a failed derivative.
+
     Args:
         solver: Any solver that `root_find` takes. `Chord` shares one Jacobian between
             the stages of a Runge-Kutta step. An event gives a bracket, so there

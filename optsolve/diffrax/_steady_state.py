@@ -87,7 +87,7 @@ class _Reached(Method):
 
 @compiled
 def _settle(statement: Statement, settings: Settings) -> Solution:
-    """Follow the dynamics, then differentiate where they end, with what they conserve."""
+    """Follow the dynamics, then differentiate their end, with what they conserve."""
     found = solve(constant(statement), constant(settings))
     steady = constant(split_unknowns(found.value)[0])
     layout = Layout.of(steady)

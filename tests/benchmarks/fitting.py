@@ -92,7 +92,8 @@ def _global_fit(count):
     program = timing.compiled(ours, y)
     value = program.run()[0]
     found = np.append(np.transpose(value[:2]), value[2:])
-    assert np.linalg.norm(misfit(found)) <= np.linalg.norm(misfit(theirs())) * (1 + 1e-9)
+    cost = lambda v: np.linalg.norm(misfit(v))
+    assert cost(found) <= cost(theirs()) * (1 + 1e-9)
     seconds = timing.fastest([program.run, theirs], 3, 0)
     cells = f"{seconds[1] / seconds[0]:.1f}", f"{program.compile_seconds:.1f}"
     timing.print_row(f"{count:,}", *map(timing.milliseconds, seconds), *cells)

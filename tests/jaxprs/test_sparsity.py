@@ -30,8 +30,7 @@ def detect(fn, size=N):
 
 def observed(fn, jacobian=jax.jacfwd):
     points = np.float32(np.random.default_rng(1).normal(size=(24, N)))
-    quick_build = {"xla_backend_optimization_level": 0}
-    jacobians = jax.jit(jax.vmap(jacobian(flat(fn))), compiler_options=quick_build)
+    jacobians = jax.jit(jax.vmap(jacobian(flat(fn))))
     return np.asarray(jacobians(points)).any(axis=0)
 
 

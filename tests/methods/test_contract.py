@@ -11,6 +11,7 @@ import scipy.optimize
 
 import optsolve as ox
 from optsolve._iteration.method import Solver
+from tests.gpu import assert_fit_for_a_gpu
 
 
 def residual(y, p):
@@ -52,6 +53,8 @@ SYSTEMS = [
     (ox.BestSoFarMinimiser(ox.LBFGS()), MINIMUM),
     (ox.TrustRegionNewton(), MINIMUM),
     (ox.NonlinearCG(), ROOT),
+    (ox.SQP(), MINIMUM),
+    (ox.Multistart(ox.Dogleg(), {"a": np.array([2.0]), "b": np.ones((1, 2))}), FIT),
     (ox.GradientDescent(0.2), MINIMUM),
     (ox.NelderMead(), MINIMUM),
     (ox.OptaxMinimiser(optax.sgd(0.1, momentum=0.5)), MINIMUM),
@@ -120,10 +123,31 @@ def test_scalar_methods_on_a_batch(solver, problem, dtype):
     check(solve, solver, dtype)
 
 
+ON_DEVICE = [c for c in SYSTEMS + SCALARS if not isinstance(c[0], ox.External)]
+
+
+@pytest.mark.parametrize(("solver", "problem"), ON_DEVICE, ids=name)
+def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem):
+    """By default a GPU rounds the factors of a float32 product to ten bits."""
+    entry, fn = problem
+    scalar = any(solver is s for s, _ in SCALARS)
+    y0 = 1.0 if scalar else {"a": 1.0, "b": np.array([0.3, 1.0])}
+
+    def loss(p):
+        bounds = (0, 3) if scalar else None
+        solution = entry(fn, solver, y0, p, bounds=bounds, throw=False)
+        return sum(x.sum() for x in jax.tree.leaves(solution.value))
+
+    with jax.enable_x64(False):
+        assert_fit_for_a_gpu(jax.vmap(jax.grad(loss)), jnp.ones(4))
+
+
 @pytest.mark.parametrize("solver", [s for s, _ in SYSTEMS + SCALARS], ids=name)
 def test_an_equation_with_no_root_fails_early(solver):
     if isinstance(solver, ox.External):
         solver = ox.External(lambda y0, _: 0.0)
+    if isinstance(solver, ox.Multistart):
+        solver = ox.Multistart(solver.solver, np.array([2.0]))
     bounds = (-2, 3) if any(solver is s for s, _ in SCALARS) else None
     # The fixed-point form of y^2 + 1 = 0, which every kind of solver can take.
     solution = ox.fixed_point(

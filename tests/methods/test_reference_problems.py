@@ -1,13 +1,42 @@
-"""NIST's certified fits, where the reference data are at hand."""
+"""Published test problems. NIST's run where the reference data are at hand."""
 
 import runpy
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import optsolve as ox
+from tests.methods.standard_problems import MINIMA, SYSTEMS
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+name = lambda fn: fn.__name__
 
 
-def test_nist_fits_have_six_digits(reference, standard_promotion):
+@pytest.mark.parametrize("fn", SYSTEMS, ids=name)
+def test_minpack_systems_from_up_to_ten_times_the_standard_start(fn):
+    def residual_left(y0):
+        root = ox.root_find(lambda y, _: fn(y), ox.Newton(), y0, max_steps=1_000)
+        return fn(root.value)
+
+    starts = np.outer([1.0, 10.0], SYSTEMS[fn])
+    np.testing.assert_allclose(jax.jit(jax.vmap(residual_left))(starts), 0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "solver", [ox.BFGS(), ox.LevenbergMarquardt()], ids=["BFGS", "LM"]
+)
+@pytest.mark.parametrize("fn", MINIMA, ids=name)
+def test_the_published_minima(fn, solver):
+    start, least = MINIMA[fn]
+    found = ox.least_squares(
+        lambda y, _: fn(y), solver, np.array(start, float), max_steps=1_000
+    )
+    np.testing.assert_allclose(jnp.square(found.fun).sum(), least, 1e-5, 1e-15)
+
+
+def test_nist_fits_have_six_digits(reference):
     problems = runpy.run_path(str(reference / "problems.py"))["nist_problems"]()
     hardest = [p for p in problems if p.difficulty == "higher"]
     assert len(hardest) == 16

@@ -16,8 +16,9 @@ from optsolve._iteration.convergence import (
 )
 from optsolve._iteration.sequential.merit import Search
 from optsolve._iteration.sequential.penalty import Penalty, spans, variation
-from optsolve._iteration.tolerance import FEW_ROUNDINGS, Tolerance
+from optsolve._iteration.tolerance import Tolerance
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,

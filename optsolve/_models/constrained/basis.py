@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt
 from optsolve._batching.control import when, while_loop
 from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
@@ -38,13 +39,11 @@ Index = UInt[Array, ""]
 Matrix = Float[Array, "n n"]
 
 FREE, FLAT = np.int32(-1), np.int32(-2)
-# A sum of products is off by about one rounding of its terms. This leaves a margin.
-_ROUNDINGS = 4
 
 
 def rounding(dtype: Any) -> float:
     """The error in a sum, relative to the sum of its terms' sizes."""
-    return _ROUNDINGS * epsilon(dtype)
+    return FEW_ROUNDINGS * epsilon(dtype)
 
 
 def negligible(dtype: Any) -> float:

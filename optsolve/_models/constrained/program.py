@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
+    MANY_ROUNDINGS,
     Scalar,
     Vector,
     divide,
@@ -69,7 +70,9 @@ class Program(eqx.Module):
         that leaves the Hessian's null space only by its own rounding."""
         diagonal = self.diagonal
         most = largest(diagonal)
-        return diagonal + 64 * epsilon(most.dtype) * jnp.where(most > 0, most, 1)
+        return diagonal + MANY_ROUNDINGS * epsilon(most.dtype) * jnp.where(
+            most > 0, most, 1
+        )
 
     def limits(self, side: Int[Array, " m"]) -> Rows:
         """The limit that each row is at or beyond, and zero for a row between them."""

@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 from optsolve._batching.control import select, while_loop
 from optsolve._iteration.acceptance import ACCEPTABLE, GOOD, POOR
 from optsolve._iteration.convergence import Evidence, judge
-from optsolve._iteration.tolerance import MANY_ROUNDINGS
 from optsolve._linear.vectors import (
+    MANY_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
