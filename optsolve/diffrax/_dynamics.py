@@ -28,6 +28,7 @@ _MOST_REJECTIONS = 40
 # A perturbation at the rounding level needs about this many steps to grow into view.
 _STEPS_TO_ESCAPE = 60
 _STEPS_AT_NOISE = 8
+_NEGLIGIBLE = 1e-3  # of its largest size, below which an unknown is followed loosely
 
 
 class _Path(NamedTuple):
@@ -120,6 +121,19 @@ class FollowDynamics(Method):
         first = jnp.where(speed > 0, 0.01 / speed, epsilon**0.5)
         return jnp.where(state.first, first, factor * state.interval)
 
+    def _step_error(
+        self, context: Context, y: Vector, trial: Vector, miss: Vector, extent: Vector
+    ) -> Scalar:
+        """In tolerances."""
+        size = jnp.maximum(*map(context.problem.layout.magnitude, (y, trial)))
+        # An unknown that leaves zero as a high power of the time has the same relative
+        # error however short the step. So it borrows a size from the others.
+        extent = jnp.where(extent > 0, extent, _NEGLIGIBLE * largest(size))
+        allowed = self.path_rtol * (size + _NEGLIGIBLE * extent)
+        allowed += context.tolerance.rounding(trial, jnp.maximum(extent, size))
+        error = largest(miss / (allowed + tiny(size.dtype)).astype(size.dtype))
+        return jnp.where(all_finite(trial), error, jnp.inf)
+
     def advance(
         self, context: Context, point: Point, finite: Flag, state: _Path
     ) -> tuple[Proposal, _Path]:
@@ -139,11 +153,7 @@ class FollowDynamics(Method):
         longest = jnp.where(rounded & ~state.first, state.interval, jnp.inf)
         interval = jnp.minimum(interval, jnp.minimum(longest, 0.7 / growth))
         trial, miss = _rosenbrock_step(problem, at, interval)
-        size = jnp.maximum(*map(problem.layout.magnitude, (at.y, trial)))
-        allowed = self.path_rtol * (size + 1e-3 * extent)
-        allowed += context.tolerance.rounding(trial, jnp.maximum(extent, size))
-        error = largest(miss / (allowed + tiny(size.dtype)).astype(size.dtype))
-        error = jnp.where(all_finite(trial), error, jnp.inf)
+        error = self._step_error(context, at.y, trial, miss, extent)
 
         rate = largest(at.value)
         nearing = (rate < state.least_rate) & (growth == 0) & ~rounded
@@ -151,7 +161,7 @@ class FollowDynamics(Method):
         least_rate = jnp.where(near, jnp.minimum(rate, state.least_rate), rate)
         settled = within | (resting >= _STEPS_AT_NOISE)
         stuck = rejections >= _MOST_REJECTIONS
-        soared = largest(at.y) > float(jnp.finfo(size.dtype).max) ** 0.3
+        soared = largest(at.y) > float(jnp.finfo(at.y.dtype).max) ** 0.3
         evidence = Evidence(
             at_floor=settled,
             spurious=growth != 0,
