@@ -6,17 +6,19 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-PYTHONS = ["3.11", "3.13"]  # with JAX 0.10 and JAX 0.12
-# What leans hardest on JAX's internals, and so runs on both lines.
+PYTHONS = ["3.11", "3.13"]  # with JAX 0.10 and the newest JAX
+# What leans hardest on JAX's internals, and so runs on both, optimised.
 CORE_TESTS = [
     "tests/batching",
-    "tests/jaxprs",
+    "tests/jaxprs/test_any_function.py",
     "tests/linear/test_primitive.py",
     "tests/derivatives/test_transformations.py",
     "tests/methods/test_contract.py",
-    "tests/test_docs.py",
-    "tests/test_sharding.py",
+    "tests/test_batch_map.py",
 ]
+SMOKE_TESTS = ["tests/batching", "tests/api/test_recompilation.py"]
+SMOKE_TESTS += ["tests/test_docs.py::test_page[README.md]"]
+OPTIMISED = {"XLA_FLAGS": ""}  # see tests/conftest.py
 
 nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.error_on_missing_interpreters = True
@@ -28,11 +30,26 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "-n", "auto", *session.posargs)
 
 
+@nox.session
+def exhaustive(session: nox.Session) -> None:
+    """The cases that `tests` leaves out."""
+    session.install("-e", ".[test]")
+    session.run("pytest", "-n", "auto", "-m", "exhaustive", *session.posargs)
+
+
 @nox.session(python=PYTHONS)
 def core(session: nox.Session) -> None:
-    """The core tests on each JAX line, with XLA's optimisations on."""
+    """The core tests with XLA's optimisations on. Each Python takes its own sample."""
     session.install("-e", ".[test]")
-    session.run("pytest", "-n", "auto", "-m", "", *CORE_TESTS, env={"XLA_FLAGS": ""})
+    sample = f"--sample={1 + PYTHONS.index(str(session.python))}"
+    session.run("pytest", "-n", "auto", sample, *CORE_TESTS, env=OPTIMISED)
+
+
+@nox.session(python=PYTHONS[-1])
+def smoke(session: nox.Session) -> None:
+    """A few tests on JAX 0.11."""
+    session.install("-e", ".[test]", "jax==0.11.*")
+    session.run("pytest", "-n", "auto", *SMOKE_TESTS, env=OPTIMISED)
 
 
 @nox.session
@@ -42,7 +59,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
 
 
-@nox.session
+@nox.session(python=PYTHONS[0])  # the oldest that must work
 def types(session: nox.Session) -> None:
     session.install("-e", ".[examples]", "pyright==1.1.414")
     session.run("pyright")

@@ -1,8 +1,10 @@
+import collections
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
 
-# Compilation is most of the suite's time, and these flags halve it. Set `XLA_FLAGS` to
+# Compilation is most of the suite's time, and these flags cut it. Set `XLA_FLAGS` to
 # anything, even nothing, to test the code that users get; `nox -s core` does.
 os.environ.setdefault(
     "XLA_FLAGS",
@@ -19,6 +21,28 @@ import pytest
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample", type=int, default=0, help="which cases of a `sampled` test to run"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Each case compiles its own programs, so `sampled(n)` leaves one in `n` quick."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("exhaustive"):
+            cases[item.path, item.originalname].append(item)
+    for group in cases.values():
+        if marker := group[0].get_closest_marker("sampled"):
+            every = min(marker.args[0], len(group))
+            for index, item in enumerate(group):
+                if (index - config.getoption("sample")) % every:
+                    item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture

@@ -93,6 +93,7 @@ def test_a_fixed_step_is_solved_from_afar_or_flagged():
 
 
 @pytest.mark.parametrize("solver", [optsolve.Newton(), optsolve.Chandrupatla()])
+@pytest.mark.sampled(2)
 def test_an_event_is_located_and_differentiated(solver):
     def landing_time(height):
         conditions = [lambda t, y, args, **_: y[1] + 100, lambda t, y, args, **_: y[0]]
@@ -241,6 +242,7 @@ def test_steady_state_has_derivatives_of_every_order():
     assert_allclose(jax.jit(both)(4.0), [1 / 4, -1 / 32], rtol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_steady_state_in_float32_on_two_devices():
     mesh = jax.sharding.Mesh(jax.devices(), "i")
     slope = jax.vmap(jax.value_and_grad(lambda p: positive_root(p).value))

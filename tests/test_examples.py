@@ -68,12 +68,14 @@ def test_dispatch_layer(printed_by):
     assert_allclose(found, [1, 2, 3, 1.5, 1.2], rtol=0.02)
 
 
+@pytest.mark.exhaustive
 def test_hierarchical_fit(printed_by):
     printed = printed_by(load("hierarchical_fit"))
     found = [printed[name] for name in ("Clearance", "Volume", "Absorption")]
     assert_allclose(found, [4, 30, 1.2], rtol=0.07)
 
 
+@pytest.mark.exhaustive
 def test_hierarchical_gradient_matches_finite_differences():
     example = load("hierarchical_fit")
     observed = example.simulate()[:6]

@@ -121,6 +121,7 @@ def test_every_concrete_solver_has_a_program():
 
 @both
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(3)
 def test_a_program_gives_the_known_answer(optx, name):
     solution, expected = PROGRAMS[name](optx)
     assert solution.result == optx.RESULTS.successful
@@ -189,6 +190,7 @@ def test_conjugate_gradient_formulas(name, textbook, their_sign):
     ],
     ids=["implicit", "checkpointed"],
 )
+@pytest.mark.exhaustive
 def test_adjoints_tags_and_aux(optx, adjoint):
     def root(p):
         solution = optx.root_find(

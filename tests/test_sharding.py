@@ -108,6 +108,7 @@ ENTRY_POINTS = ["root_find", "fixed_point", "least_squares", "minimise", "linear
         ("CG", "shard_map"),
     ],
 )
+@pytest.mark.sampled(5)
 def test_value_and_gradient(name, style):
     lane = lambda w, p: SOLVES[name](w * p).value.mean()
     shared, own, values = _sharded_gradient(lane, style, PS)
@@ -118,6 +119,7 @@ def test_value_and_gradient(name, style):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", ["root_find", "linear_solve"])
+@pytest.mark.sampled(3)
 def test_a_device_whose_solves_all_fail_is_masked_out(name, style):
     def lane(w, p):
         if name == "root_find":

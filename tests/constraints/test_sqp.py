@@ -277,6 +277,7 @@ def on_a_circle_exactly(p):
     return p[1] * jnp.array([p[0], 1]) / jnp.hypot(p[0], 1)
 
 
+@pytest.mark.exhaustive
 def test_a_second_derivative_through_a_batch():
     stack = stacks.grad, stacks.vmap, stacks.grad
     stacks.check(stack, on_a_circle, on_a_circle_exactly)

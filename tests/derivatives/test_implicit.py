@@ -160,6 +160,7 @@ def test_a_singular_root_is_found_but_has_no_derivative():
     ],
     ids=["root", "fit", "minimum"],
 )
+@pytest.mark.sampled(3)
 def test_a_degenerate_solution_reached_from_afar(entry, solver, fn, derivative):
     def solve(p, y0):
         solution = entry(fn, solver, y0, p, throw=False)

@@ -63,6 +63,7 @@ SOLVES = {
 
 
 @pytest.mark.parametrize("name", SOLVES)
+@pytest.mark.sampled(3)
 def test_the_adjoint_follows_the_forward_solver(name):
     # An absolute tolerance would take zero for the answer to so small a cotangent.
     loss = lambda p: 1e-20 * SOLVES[name](jnp.ones(SIZE), p).value.sum()

@@ -40,6 +40,7 @@ def _rate(name, final):
 
 @pytest.mark.parametrize("adjoint", ADJOINTS)
 @pytest.mark.parametrize("solver", ["Newton", "LM", "BFGS"])
+@pytest.mark.sampled(4)
 def test_every_adjoint_gives_two_derivatives(solver, adjoint):
     rate = _rate(solver, lambda k: _final(k, ADJOINTS[adjoint]))
     # Forward over reverse: the first derivative is transposed, the second is not.
@@ -52,6 +53,7 @@ def test_the_default_adjoint_is_differentiated_twice_in_reverse():
     assert_allclose(run(jax.grad(jax.grad(rate)), 0.5), 4, 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_an_implicit_stepper():
     def final(k):
         controller = dx.PIDController(rtol=1e-9, atol=1e-9)
@@ -64,6 +66,7 @@ def test_an_implicit_stepper():
 
 
 @pytest.mark.parametrize("solver", [ox.LevenbergMarquardt(), ox.BFGS()], ids=type)
+@pytest.mark.sampled(2)
 def test_a_method_of_a_module_is_mapped(solver):
     times = np.linspace(0, 10, 1000)
 
@@ -87,6 +90,7 @@ def test_a_method_of_a_module_is_mapped(solver):
     assert_allclose(jax.vmap(Estimator(solver).fit)(data), rates, rtol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_many_parameters_of_a_vector_field():
     weights = np.linspace(0, 1, 40)
 
@@ -100,6 +104,7 @@ def test_many_parameters_of_a_vector_field():
     assert_allclose(run(jax.grad(start), weights), np.exp(0.5) / 40, 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_backsolve_gives_the_first_derivative_of_a_root():
     rate = _rate("Newton", lambda k: _final(k, dx.BacksolveAdjoint()))
     assert_allclose(run(jax.value_and_grad(rate), 0.5), [np.log(2), -2], 1e-6)

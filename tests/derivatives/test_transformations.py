@@ -59,16 +59,19 @@ def _grid():
 
 
 @pytest.mark.parametrize(("name", "stack"), list(_grid()))
+@pytest.mark.sampled(3)
 def test_grid(name, stack):
     stacks.check(stack, *PROBLEMS[name])
 
 
 @pytest.mark.parametrize("stack", stacks.CONTROL_FLOW, ids=stacks.name)
+@pytest.mark.sampled(3)
 def test_control_flow(stack):
     stacks.check(stack, *PROBLEMS["Newton"])
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.sampled(3)
 def test_eager_second_derivatives(name):
     found, exact = (stacks.vmap(stacks.grad(f))(stacks.POINT) for f in PROBLEMS[name])
     assert_allclose(found, exact, rtol=1e-7)
@@ -77,6 +80,7 @@ def test_eager_second_derivatives(name):
 @pytest.mark.parametrize(
     "stack", [(stacks.vmap, stacks.grad), (stacks.jvp, stacks.grad)], ids=stacks.name
 )
+@pytest.mark.sampled(2)
 def test_a_solve_within_a_solve(stack):
     inner, _ = PROBLEMS["Newton"]
 

@@ -62,6 +62,7 @@ LARGE = SMALL + 1
         ((LARGE, 30), np.complex128),
     ],
 )
+@pytest.mark.sampled(2)
 def test_shapes_and_dtypes(shape, dtype):
     solve = lambda a, b: ox.linear_solve(a, b).value
     primals = _random(shape, dtype), _random(shape[:1], dtype)
@@ -142,6 +143,7 @@ CASES = {
         ("positive", LARGE, np.complex128),
     ],
 )
+@pytest.mark.sampled(3)
 def test_lineax_operators_and_solvers(name, size, dtype):
     make, solver = CASES[name]
     solve = lambda a, b: ox.linear_solve(make(a), b, solver).value

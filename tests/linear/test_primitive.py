@@ -29,6 +29,7 @@ def _by_cramer(p):
 
 
 @pytest.mark.parametrize("stack", stacks.GRID + stacks.CONTROL_FLOW, ids=stacks.name)
+@pytest.mark.sampled(3)
 def test_grid(stack):
     stacks.check(stack, _by_primitive, _by_cramer)
 
@@ -39,6 +40,7 @@ def _random(*shape):
 
 @pytest.mark.parametrize("size", [3, 12])
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (2, 1)], ids=str)
+@pytest.mark.sampled(3)
 def test_shared_and_batched_operands(axes, size):
     def batch(x, axis):
         return x[0] if axis is None else np.moveaxis(x, 0, axis)

@@ -73,6 +73,7 @@ def _grid(default):
 
 
 @pytest.mark.parametrize(("name", "dtype"), _grid(lambda i, k: i % 3 == k))
+@pytest.mark.sampled(2)
 def test_values_and_derivatives(name, dtype):
     """Each operator gets second derivatives in one dtype, and first in the others."""
     second = (list(CASES).index(name) + 1) % 3 == DTYPES.index(dtype)
@@ -154,6 +155,7 @@ def _right_or_flagged(found, matrices, vector, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.sampled(2)
 def test_a_singular_part_in_a_regular_whole(dtype):
     gaps = np.append(np.logspace(0, -20, 41), 0)
     entries = (np.linspace(1, 2, 6) * gaps[:, None] ** np.eye(6)[0]).astype(dtype)

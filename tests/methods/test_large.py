@@ -41,6 +41,7 @@ def reference(fn):
         (ox.Broyden(), "auto"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_roots(solver, jacobian):
     solution = ox.root_find(chain, solver, jnp.zeros(SIZE), 2.0, jacobian=jacobian)
     np.testing.assert_allclose(solution.value, reference(chain), 1e-9)
@@ -55,6 +56,7 @@ def test_roots(solver, jacobian):
         (lx.Normal(lx.CG(1e-12, 1e-12)), "auto"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_fits(linear_solver, jacobian):
     solver = ox.LevenbergMarquardt(linear_solver=linear_solver)
     solution = ox.least_squares(

@@ -36,6 +36,7 @@ def test_the_published_minima(fn, solver):
     np.testing.assert_allclose(jnp.square(found.fun).sum(), least, 1e-5, 1e-15)
 
 
+@pytest.mark.exhaustive
 def test_nist_fits_have_six_digits(reference):
     problems = runpy.run_path(str(reference / "problems.py"))["nist_problems"]()
     hardest = [p for p in problems if p.difficulty == "higher"]

@@ -32,6 +32,7 @@ def one_of(functions):
 
 @pytest.mark.parametrize("solver", FITTERS, ids=name)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.sampled(3)
 def test_a_fit_ignores_the_size_of_its_residuals(solver, dtype):
     t = np.linspace(0, 4, 9, dtype=dtype)
     residual = lambda y, s: s * (y[0] * jnp.exp(-y[1] * t) - 3 * jnp.exp(-0.7 * t))
@@ -45,6 +46,7 @@ def test_a_fit_ignores_the_size_of_its_residuals(solver, dtype):
 
 
 @pytest.mark.parametrize("solver", [*MINIMISERS, ox.NelderMead()], ids=name)
+@pytest.mark.sampled(3)
 def test_a_minimum_ignores_the_size_of_its_objective(solver):
     objective = lambda y, s: s * jnp.sum((y - 2) ** 2)
     solve = lambda s: ox.minimise(objective, solver, jnp.zeros(2), s).value
@@ -54,6 +56,7 @@ def test_a_minimum_ignores_the_size_of_its_objective(solver):
 @pytest.mark.parametrize(
     "solver", [*FITTERS, ox.TrustRegionNewton(), ox.Auto()], ids=name
 )
+@pytest.mark.sampled(3)
 def test_unknowns_fifteen_orders_apart(solver):
     x, truth = np.geomspace(1e-10, 1e-7, 12), np.array([1e6, 1e-9])
     model = lambda p: p[0] * x / (p[1] + x)
@@ -251,6 +254,7 @@ BOUNDED = [
 
 
 @pytest.mark.parametrize("solver", BOUNDED, ids=name)
+@pytest.mark.sampled(3)
 def test_bounded_fits_match_scipy(solver, standard_promotion):
     rng = np.random.default_rng(1)
     mixing = np.eye(6) + 0.6 * rng.normal(size=(6, 6))

@@ -61,6 +61,7 @@ def test_agrees_with_scipy(options):
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+@pytest.mark.sampled(3)
 def test_a_robust_fit_agrees_with_scipy(loss):
     y, start = Y + 2.0 * (np.arange(12) == 5), np.array([2.9, 0.7, 0.5])
     fit = curve_fit(decay, X, y, start, loss=loss, f_scale=0.1)

@@ -49,6 +49,7 @@ def test_a_robust_covariance_follows_the_data_sigma_and_f_scale():
     assert_allclose(jax.jit(jax.jacrev(found))(0.1), expected, rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_hessian_of_a_standard_error_with_a_mask_and_a_frozen_parameter():
     seen = X > 0
 
@@ -104,6 +105,7 @@ def test_soft_l1_with_masked_and_exactly_zero_residuals():
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+@pytest.mark.sampled(3)
 def test_least_squares_under_a_loss_agrees_with_scipy(loss):
     data = lambda t: Y + t * (np.eye(9)[4] + 0.05 * X)
     start, options = np.array([3, 0.7]), {"loss": loss, "f_scale": 0.1}

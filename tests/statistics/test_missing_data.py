@@ -107,6 +107,7 @@ def test_no_data_raises():
         curve_fit(jnp.multiply, X, Y, 1.0, mask=False)
 
 
+@pytest.mark.sampled(2)
 def test_ragged_save_times_of_an_ode(standard_promotion):
     def found(rate):
         def model(times, start):

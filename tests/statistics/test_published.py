@@ -45,6 +45,7 @@ def assert_single_fit(fits, index, texts):
     assert_as_printed(np.append(pairs, noise), texts)
 
 
+@pytest.mark.exhaustive
 def test_nist_standard_deviations(reference, standard_promotion):
     problems = runpy.run_path(str(reference / "problems.py"))["nist_problems"]()
     model, digits = lambda x, b: x[0](b, (x[1], 0.0)), {}
