@@ -271,7 +271,7 @@ class Solution(eqx.Module):
                 "or unpacked. Its unknowns are in `.value`."
             )
         traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(index))
-        grids = (jnp if traced else np).indices(shape, np.int32)
+        grids: Any = (jnp if traced else np).indices(shape, np.int32)
         return _take(self, tuple(grid[index] for grid in grids))
 
     def _columns(self, axes: int) -> Iterator[tuple[str, np.ndarray]]:

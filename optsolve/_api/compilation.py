@@ -29,7 +29,7 @@ class _Rest:
     """A pytree without its arrays. Types count, since `1 == 1.0 == True`."""
 
     treedef: Any
-    others: tuple[Hashable, ...]
+    others: tuple[tuple[type, Any] | None, ...]
 
     def combine(self, arrays: Any) -> PyTree:
         rest = iter(arrays)

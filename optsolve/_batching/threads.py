@@ -39,7 +39,7 @@ def on_threads(run: Function, step: int, level: Level, *args: Any) -> list[Any]:
     parts = [
         like(x, step) if b else jax.ShapeDtypeStruct(x.shape, x.dtype) for x, b in pairs
     ]
-    lowered, wide = jax.jit(run).lower(*parts), jax.config.jax_enable_x64
+    lowered, wide = jax.jit(run).lower(*parts), jax.enable_x64.value
     program, results = (
         lowered.compile(),
         [like(x, level.size) for x in lowered.out_info],

@@ -63,9 +63,7 @@ class Evidence(NamedTuple):
 
     error: Any = np.inf  # estimated, in tolerances
     at_floor: Any = False  # whether rounding or noise explains the error that is left
-    spurious: Any = (
-        False  # whether the error is small for another reason than a solution
-    )
+    spurious: Any = False  # whether something other than a solution makes it small
     diverging: Any = False
     exhausted: Any = False  # whether the method has nothing more to try
     failure: Any = _STALLED  # what to call that
@@ -188,8 +186,10 @@ class Travel(NamedTuple):
         """`rounding` is the condition's at `y`, in the units of `pull`."""
         # A gradient that stops dead may have cancelled, at the size that it once had.
         cancelled = jnp.where(self.still_moving, problem.epsilon * self.peak, 0)
-        grown = (jnp.abs(y) > 2 * jnp.abs(y0)).any()
-        return grown & (self.pull < _CLEAR_OF_NOISE * jnp.maximum(rounding, cancelled))
+        swallowed = self.pull < _CLEAR_OF_NOISE * jnp.maximum(rounding, cancelled)
+        # Or it may have underflowed, in the reciprocal of a square.
+        underflowed = self.went_far(problem, y) & overflows_soon(y * y)
+        return (jnp.abs(y) > 2 * jnp.abs(y0)).any() & (swallowed | underflowed)
 
 
 def remaining_error(previous: Scalar, latest: Scalar) -> Scalar:

@@ -62,7 +62,7 @@ class AbstractSolver(Solver):
         """
 
     def stages(self, problem: Problem) -> list[Stage]:
-        return [Stage(_Stepping(self))]
+        return [Stage(_Stepping(self))]  # pyright: ignore[reportCallIssue]
 
 
 class _Progress(NamedTuple):

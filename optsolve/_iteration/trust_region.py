@@ -82,9 +82,8 @@ class _Trial(NamedTuple):
 
 def _like(template: Linearisation, here: Linearisation) -> Linearisation:
     """`here`, without the fields that `template` leaves for later."""
-    return Linearisation(
-        *(None if a is None else b for a, b in zip(template, here, strict=True))
-    )
+    pairs = zip(template, here, strict=True)
+    return Linearisation._make(None if a is None else b for a, b in pairs)
 
 
 class TrustRegionMethod(Method):
@@ -117,7 +116,11 @@ class TrustRegionMethod(Method):
 
     def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
         problem, model = context.problem, self.model(context.problem)
-        zero, no = jnp.zeros((), y.dtype), jnp.asarray(False)
+        zero, inf, no = (
+            jnp.zeros((), y.dtype),
+            jnp.full((), jnp.inf, y.dtype),
+            jnp.asarray(False),
+        )
         value = zero if self.kind == "minimum" else jnp.zeros(problem.outputs, y.dtype)
         derivative = jnp.zeros((*value.shape, len(y)), y.dtype)
         point = Point(y, value, derivative if self.wants_derivative(problem) else None)
@@ -129,9 +132,7 @@ class TrustRegionMethod(Method):
             zero, jnp.maximum(jnp.abs(y), jnp.abs(context.y0)), jnp.zeros_like(y)
         )
         step = Step(zero + 1, zero + 2, zero, zero + self.first_damping(), ~no)
-        safeguards = _Safeguards(
-            step, zero + jnp.inf, past, *[zero + jnp.inf] * 2, count(), no
-        )
+        safeguards = _Safeguards(step, inf, past, inf, inf, count(), no)
         travel = (Travel.begin(y), jnp.zeros_like(y)) if may_run_away else None
         return y, _State(here, zero, no, ~no, travel, zero + 1, count(), safeguards)
 
@@ -143,11 +144,10 @@ class TrustRegionMethod(Method):
             self.reuse_below(model.problem),
         )
         comparison = compare(model, old, step, point, finite, state.first)
-        condition = (
-            point.value
-            if model.of_residuals
-            else model.problem.projected(point.y, point.derivative)
-        )  # pyright: ignore[reportArgumentType]
+        condition = point.value
+        if not model.of_residuals:
+            assert point.derivative is not None
+            condition = model.problem.projected(point.y, point.derivative)
         trial = partial(
             _Trial, comparison=comparison, condition=lax.stop_gradient(condition)
         )

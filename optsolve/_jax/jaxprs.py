@@ -30,7 +30,9 @@ def opaque_primitive(name: str) -> core.Primitive:
 
 def expanded(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """`closed`, with high-level operations replaced by those that they lower to."""
-    return pe.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+    if not closed.jaxpr.is_high:  # as always in JAX 0.10
+        return closed
+    return pe.lower_jaxpr2(closed)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def evaluate(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:

@@ -8,6 +8,7 @@ after finding every lowered operation in a known list.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -21,12 +22,18 @@ from optsolve._jax.closure import trace
 from optsolve._jax.fusion import ATTRIBUTES, keep_call
 from optsolve._jax.jaxprs import (
     CONTROL_FLOW,
+    all_equations,
     evaluate,
     expanded,
     opaque_primitive,
     rewrite,
 )
-from optsolve._jax.native import LARGEST_ARRAY, LARGEST_REDUCTION, without_library_call
+from optsolve._jax.native import (
+    LARGEST_ARRAY,
+    LARGEST_REDUCTION,
+    is_too_large,
+    without_library_call,
+)
 
 _DATA_MOVEMENT = frozenset(
     """call return constant while case if dynamic_slice dynamic_update_slice reshape
@@ -82,6 +89,9 @@ def _operations(op: Any, symbols: Any, seen: set[str]) -> Iterator[Any]:
 
 
 def _lower(ctx: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
+    # What follows copies operands, which is wasted on a program that must be threaded.
+    if any(map(is_too_large, all_equations(jaxpr.jaxpr))):
+        return mlir.lower_fun(partial(evaluate, jaxpr))(ctx, *args)
     # The emitter aborts on a parameter that nothing uses, and XLA's simplifications can
     # leave one. So each is hidden from constant propagation and is also returned, and
     # empty ones, which XLA drops, stay outside.

@@ -74,6 +74,11 @@ def _is_defined_natively(eqn: Any) -> bool:
     return not recursive and all(map(stays_native, inside))
 
 
+def is_too_large(eqn: Any) -> bool:
+    sizes = map(size_of, eqn.outvars)
+    return eqn.primitive.name in _ARITHMETIC and max(sizes, default=0) > LARGEST_ARRAY
+
+
 def stays_native(eqn: Any) -> bool:
     """Whether `eqn` itself, apart from any jaxpr inside it, fits in a native loop."""
     name = eqn.primitive.name
@@ -87,11 +92,9 @@ def stays_native(eqn: Any) -> bool:
         return size_of(eqn.invars[0]) <= LARGEST_REDUCTION
     if name not in _ARITHMETIC:
         return _is_defined_natively(eqn)
-    return all(
-        size_of(v) <= LARGEST_ARRAY
-        and not jnp.issubdtype(v.aval.dtype, np.complexfloating)
-        for v in eqn.outvars
-    )
+    dtypes = (v.aval.dtype for v in eqn.outvars)
+    real = not any(jnp.issubdtype(dtype, np.complexfloating) for dtype in dtypes)
+    return real and not is_too_large(eqn)
 
 
 def _runs(jaxpr: core.Jaxpr) -> tuple[float, float, bool]:

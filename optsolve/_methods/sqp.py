@@ -118,10 +118,9 @@ class SQP(Method):
         finite &= all_finite(at.values) & all_finite(at.jacobian)
         finite &= ~(jnp.isnan(at.lower) | jnp.isnan(at.upper)).any()
         curvature = partial(_curvature, context.problem, point.y)
-        *proposal, evidence, state = advance(
+        trial, accepted, evidence, state = advance(
             curvature, context.tolerance, at, finite, state
         )
         crossed = (at.lower > at.upper) | (at.lower == np.inf) | (at.upper == -np.inf)
-        return Proposal(
-            *proposal, evidence.refusing(crossed.any(), RESULTS.infeasible)
-        ), state
+        evidence = evidence.refusing(crossed.any(), RESULTS.infeasible)
+        return Proposal(trial, accepted, evidence), state

@@ -27,10 +27,8 @@ def _null_space(
     Each independent normal eliminates one unknown. Row `k` moves unknown `k` by one,
     and the eliminated ones to make up for it.
     """
-    normals, identity = (
-        jnp.where(held[:, None], normals, 0),
-        np.eye(len(y), dtype=y.dtype),
-    )
+    normals = jnp.where(held[:, None], normals, 0)
+    identity = jnp.eye(len(y), dtype=y.dtype)
     none, size = jnp.zeros(len(held), y.dtype), jnp.where(y == 0, 1, jnp.abs(y))
     program = Program.exact(0 * identity, 0 * size, normals, none, none, boxed=False)
     scaled, scales = equilibrate(*lax.stop_gradient((program, size)))

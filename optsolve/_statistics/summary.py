@@ -74,10 +74,15 @@ def _of_one(solution: Solution) -> list[str]:
     if isinstance(solution, MixedFit):
         lines += _variation_table(solution)
     if isinstance(solution, GlobalFit):
-        own = (
-            solution._sharing.parted(x)[0] for x in (solution.value, solution.stderr)
-        )
-        lines += ["", *_spread_table(*own, np.ones(solution._individuals, bool))]
+        own = lambda tree: solution._sharing.parted(tree)[0]
+        lines += [
+            "",
+            *_spread_table(
+                own(solution.value),
+                own(solution.stderr),
+                np.ones(solution._individuals, bool),
+            ),
+        ]
     return [*lines, "", *notes]
 
 
@@ -88,7 +93,7 @@ def _variation_table(fit: MixedFit) -> list[str]:
 
     names, variation = fit._effect_names(), jax.device_get(fit._variation)
     each = zip(names, *variation.spread, variation.shrinkage, strict=True)
-    rows = [row(f"spread of {name}", *x, f"{100 * s:.1f}%") for name, *x, s in each]
+    rows = [row(f"spread of {name}", x, e, f"{s:.1%}") for name, x, e, s in each]
     correlation, errors = variation.correlation
     for i, j in np.argwhere(np.triu(errors != 0, 1)):
         name = f"correlation of {names[i]}, {names[j]}"

@@ -106,7 +106,7 @@ def _settle(statement: Statement, settings: Settings) -> Solution:
 
     again = solve(
         dataclasses.replace(statement, fn=isolated, unknowns=steady),
-        dataclasses.replace(settings, solver=_Reached(to_code(found.result))),
+        dataclasses.replace(settings, solver=_Reached(code=to_code(found.result))),
     )
     return Solution(
         again.value, found.result, again.fun, None, found.stats, None, found.state

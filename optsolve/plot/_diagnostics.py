@@ -69,9 +69,8 @@ def diagnostics(
     shown = np.isfinite(data.y) & np.asarray(data.mask[0] if data.mask else True)
     arrays = data.y, *_predictions(data, fit)
     observed, typical, own = (np.asarray(a)[shown] for a in arrays)
-    weighted = (observed - own) / np.asarray(
-        noise_sd(fit.noise, own) if fit.noise else 1
-    )
+    sd = noise_sd(fit.noise, jnp.asarray(own)) if fit.noise else 1
+    weighted = (observed - own) / np.asarray(sd)
     residual = "weighted residual" if fit.noise else "residual"
     views = [
         ("population prediction", typical, "observed", observed, 1),

@@ -2,10 +2,11 @@ import argparse
 
 import jax
 
-from tests.benchmarks import constrained, fitting, scale, speed, sweep
+from tests.benchmarks import constrained, fitting, scale, speed, structure, sweep
 
 PARTS = {
     "speed": speed.report,
+    "structure": structure.report,
     "constrained": constrained.report,
     "fitting": fitting.report,
     "sweep": sweep.report,

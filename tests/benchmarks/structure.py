@@ -1,7 +1,5 @@
 """Structured linear solves: how their cost grows, and a band beside SciPy's."""
 
-import sys
-
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -84,7 +82,7 @@ def beside_scipy():
         timing.print_row(f"{count:,} of size {size:,}", str(side), *times)
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    for name in sys.argv[1:] or ["beside_scipy", "growth"]:
-        globals()[name]()
+def report():
+    beside_scipy()
+    print()
+    growth()

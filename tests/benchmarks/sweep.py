@@ -37,6 +37,22 @@ def fit(*sizes):
     return each_target("least_squares", "LevenbergMarquardt", *regression(*sizes))
 
 
+def costly_fit(unknowns, observations, batch):
+    """Each evaluation takes 10 steps of a recurrence for each observation."""
+    random = np.random.default_rng(0)
+    inputs = jnp.asarray(random.normal(0, 0.5, (observations, 10, unknowns)))
+
+    def response(p):
+        step = lambda x, drive: (0.7 * jnp.sin(x) + jnp.tanh(drive @ p), None)
+        sample = lambda x, drives: (jax.lax.scan(step, x, drives)[0],) * 2
+        return jax.lax.scan(sample, jnp.zeros(()), inputs)[1]
+
+    signal = jax.vmap(response)(jnp.asarray(random.normal(0, 0.3, (batch, unknowns))))
+    problem = lambda p, y: response(p) - y, jnp.zeros(unknowns)
+    targets = random.normal(signal, 0.02)
+    return each_target("least_squares", "LevenbergMarquardt", *problem, targets)
+
+
 def minimum(*sizes):
     misfit, start, targets = regression(*sizes)
     cost = lambda p, y: jnp.square(misfit(p, y)).sum() + 0.1 * p @ p
@@ -64,24 +80,26 @@ def layer(unknowns, _, batch):
 
 # The family, then the numbers of unknowns, observations and problems.
 POINTS = [
-    (fit, 1, 8, 100_000),
-    (fit, 3, 16, 1),
-    (fit, 3, 10_000, 1),
-    (fit, 3, 10_000, 30),
+    (fit, 1, 5, 1_000_000),
+    (fit, 3, 16, 10),
+    (fit, 3, 5_000, 30),
     (fit, 8, 64, 1_000),
     (fit, 16, 200, 100),
-    (fit, 128, 1_000, 1),
-    (root, 1, 1, 100_000),
+    (fit, 200, 1_000, 10),
+    (costly_fit, 4, 20, 300),
+    (root, 1, 1, 1_000_000),
+    (root, 3, 3, 30_000),
     (root, 8, 8, 1_000),
-    (root, 16, 16, 1),
     (root, 16, 16, 1_000),
-    (root, 32, 32, 100),
-    (root, 128, 128, 10),
+    (root, 48, 48, 100),
+    (root, 200, 200, 10),
     (minimum, 2, 8, 10_000),
     (minimum, 32, 200, 100),
-    (minimum, 128, 1_000, 1),
-    (layer, 256, 256, 1),
-    (layer, 256, 256, 256),
+    (minimum, 128, 1_000, 10),
+    (layer, 2, 2, 100_000),
+    (layer, 16, 16, 3_000),
+    (layer, 200, 200, 10),
+    (layer, 200, 200, 256),
 ]
 
 

@@ -57,7 +57,9 @@ class Program(eqx.Module):
     def exact(cls, *arrays: Array, boxed: bool) -> "Program":
         """From the Hessian to the upper limits, with every row hard."""
         zero = jnp.zeros_like(arrays[-1])
-        return cls(*arrays, zero + jnp.inf, zero, zero, boxed=boxed)
+        return cls(
+            *arrays, penalty=zero + jnp.inf, terms=zero, leeway=zero, boxed=boxed
+        )
 
     @property
     def diagonal(self) -> Vector:

@@ -64,8 +64,10 @@ def _one(study: Study, how: Approximation, own: tuple) -> tuple[Marginal, Flag]:
 
 
 def _summed(theta: Vector, each: Marginal, moved: Flag) -> Evaluation:
-    totals = (x.sum(0) for x in each[:3])
-    return Evaluation(theta, *totals, each.score, each.mode, each.found, moved)
+    cost, gradient, hessian = (x.sum(0) for x in each[:3])
+    return Evaluation(
+        theta, cost, gradient, hessian, each.score, each.mode, each.found, moved
+    )
 
 
 def _evaluate(
@@ -100,8 +102,8 @@ def _floats(at: Evaluation) -> list[Array]:
     return [*at[:5], *at.modes]
 
 
-def _with_floats(at: Evaluation, floats: list[Array]) -> Evaluation:
-    return Evaluation(*floats[:5], Mode(*floats[5:]), *at[6:])
+def _from_floats(floats: list[Array], found: Array, moved: Flag) -> Evaluation:
+    return Evaluation._make([*floats[:5], Mode(*floats[5:]), found, moved])
 
 
 def _tangents(
@@ -113,7 +115,7 @@ def _tangents(
 ) -> list[Array]:
     """The implicit function theorem, for the modes and then for `theta`."""
     unused = jnp.asarray(False)
-    at = Evaluation(*outputs[:5], Mode(*outputs[5:]), unused, unused)
+    at = _from_floats(outputs, unused, unused)
     here = rebuild(change.primals)
     respond = lambda row, u: mode_response(here.study, row, u, at.theta)[1]
     inverses = jax.vmap(respond)(here.rows, at.modes.u)
@@ -170,4 +172,5 @@ def estimate(
     rule = partial(_tangents, rebuild, throw)
     floats = attach_derivative(rule, inputs, _floats(end.best), solved, solved, throw)
     failed = end.failed & ~solved
-    return Estimate(_with_floats(end.best, floats), end.code, failed, end.evaluations)
+    best = _from_floats(floats, end.best.found, end.best.moved)
+    return Estimate(best, end.code, failed, end.evaluations)
