@@ -1,7 +1,7 @@
 """A call that keeps its lanes apart under `vmap`, so that they can be scheduled."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -26,9 +26,19 @@ def scheduled(compute: Callable[[], T]) -> T:
     """`compute()`, with no derivative, batched by `schedule`, not by plain `vmap`."""
     traced = trace(compute)
     inputs = lax.stop_gradient(traced.params)
-    if not all(map(_can_hide, traced.jaxpr.effects)):
+    if not all(map(_can_hide, _outward_effects(traced.jaxpr))):
         return traced.rebuild(evaluate(traced.jaxpr, *inputs))
     return traced.rebuild(scheduled_p.bind(*inputs, jaxpr=traced.jaxpr, levels=()))
+
+
+@cache
+def _private_effects() -> frozenset[Any]:
+    """Those of a mutable array that is made and used up inside."""
+    return frozenset(jax.make_jaxpr(lambda: jax.new_ref(0.0)[...])().effects)
+
+
+def _outward_effects(jaxpr: core.ClosedJaxpr) -> set[Any]:
+    return set(jaxpr.effects) - _private_effects() if jaxpr.effects else set()
 
 
 def _can_hide(effect: Any) -> bool:
@@ -38,7 +48,7 @@ def _can_hide(effect: Any) -> bool:
 
 
 def _abstract_eval(*avals: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> Any:
-    return output_avals(avals, jaxpr, levels), jaxpr.effects
+    return output_avals(avals, jaxpr, levels), _outward_effects(jaxpr)
 
 
 def _batch(

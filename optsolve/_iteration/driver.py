@@ -207,7 +207,12 @@ class _Loop(NamedTuple):
         index = self.before + carry.attempt.evaluations
         if self.method.has_quick_pass(self.context.problem):
             seen, fine, carry = self.quick_passes(carry)
-            carry = when(~fine, partial(self.advance, carry, seen), carry)
+            given = carry, seen
+            if self.context.unrolled:
+                # Other lanes run `advance` too, and must take no NaN back from it.
+                wanted = ~fine & self.keep_going(carry)
+                given = select(wanted, given, lax.stop_gradient(given))
+            carry = when(~fine, partial(self.advance, *given), carry)
         else:
             carry = self.advance(carry, self.evaluate(carry.attempt))
         if self.observe is not None:

@@ -221,7 +221,8 @@ def test_a_mutable_array_inside_fn():
         return total[...] - a
 
     solve = lambda a: ox.root_find(fn, ox.Newton(), 1.0, a).value
-    np.testing.assert_allclose(jax.value_and_grad(solve)(8.0), [2, 1 / 12])
+    found = jax.vmap(jax.value_and_grad(solve))(np.array([8.0, 1.0]))
+    np.testing.assert_allclose(found, [[2, 1], [1 / 12, 1 / 3]])
 
 
 @pytest.mark.parametrize("throw", [False, True])

@@ -74,7 +74,7 @@ def test_nested_batches_that_share_different_operands(order):
 
 
 def test_it_is_transposed_in_the_vector():
-    matrix, vector = _random(3, 3), _random(3)
+    matrix, vector = _random(3, 3), np.arange(1.0, 4)
     solve = lambda b: ox.linear_solve(matrix, b, throw=False).value
     (found,) = jax.linear_transpose(solve, vector)(vector)
     assert_allclose(found, np.linalg.solve(matrix.T, vector))
