@@ -165,6 +165,28 @@ def test_equilibrium_layer(printed_by):
     assert printed["Accuracy on the rest"] > 95
 
 
+@pytest.mark.exhaustive
+def test_the_equilibrium_layer_has_finite_gradients_from_any_key():
+    example = load("equilibrium_layer")
+    data, optimiser = example.simulate(), example.optax.adam(1e-2)
+
+    def epoch(carry, _):
+        model, state = carry
+        gradient, _ = jax.grad(example.loss, has_aux=True)(model, *data)
+        updates, state = optimiser.update(gradient, state)
+        return (example.eqx.apply_updates(model, updates), state), gradient
+
+    @jax.jit
+    def gradients(seed):
+        model = example.Classifier(jax.random.key(seed))
+        start = model, optimiser.init(model)
+        return jax.lax.scan(epoch, start, length=example.EPOCHS + 1)[1]
+
+    with jax.enable_x64(False):
+        for seed in range(6):
+            assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients(seed)))
+
+
 def test_every_example_is_in_the_index():
     index = (ROOT / "docs" / "examples.md").read_text()
     listed = set(re.findall(r"^\| `(\w+\.py)`", index, re.MULTILINE))
