@@ -149,12 +149,16 @@ def refine(
     return Outcome(ratio, comparison.finite, step.predicted <= noise, *flags)
 
 
-def next_radius(step: Step, radius: Scalar, ratio: Scalar, stale: Flag) -> Scalar:
+def next_radius(
+    step: Step, radius: Scalar, ratio: Scalar, stale: Flag, idling: Flag
+) -> Scalar:
     # The minimum of the parabola through the two values and the first slope.
     cut = step.slope / (2 * (step.slope - ratio * step.predicted))
     # Against a steep wall the parabola is too timid, unless the overshoot was wild.
     cut = jnp.where(cut > _WILD, jnp.clip(cut, _LEAST_CUT, _MOST_CUT), _RETREAT)
-    miss, growth = jnp.where(step.full, 1, jnp.abs(ratio - 1)), jnp.full_like(ratio, 2)
+    # After a setback, a model that is exact may only be so as far as a kink.
+    miss = jnp.where(step.full | idling, 1, jnp.abs(ratio - 1))
+    growth = jnp.full_like(ratio, 2)
     for within, factor in _GROWTH:
         growth = jnp.where(miss < within, factor, growth)
     grown = jnp.where(step.full | (ratio > GOOD), growth * step.length, radius)

@@ -43,8 +43,9 @@ from optsolve._models.steps import Region
 from optsolve._problem.problem import Point, Problem
 from optsolve._solution import RESULTS, to_code
 
-# Steps without progress before giving up, in general and at the rounding floor.
-_PATIENCE, _PATIENCE_AT_FLOOR = 12, 3
+# Steps without progress before giving up, in general and at the rounding floor. A fit
+# that is held back may be on a kink, which shows once the region halves to that floor.
+_PATIENCE, _PATIENCE_AT_FLOOR, _PATIENCE_FOR_KINK = 12, 3, 36
 _MOST_RETREATS = 3  # along Newton steps, before it is worth bending them
 _CLOSER = 0.9  # a Newton correction that shrinks to this share is progress
 _OVERHANG = 1.1  # a Newton step may exceed the radius by this factor, as in MINPACK
@@ -328,7 +329,7 @@ def _at_kink(
 def _resize(
     model: Model, here: Linearisation, state: _State, found: Outcome
 ) -> tuple[Past, Region]:
-    step, radius, past, *_ = state.safeguards
+    step, radius, past, *_, idle, _ = state.safeguards
     opening = jnp.isinf(radius)
     past = Past(
         jnp.where(opening, here.merit, past.first_merit),
@@ -343,7 +344,7 @@ def _resize(
         first = model.first_radius(here, scale)
         refused = ~state.first & ~state.stale & ~found.accepted
         first = jnp.where(refused, jnp.fmin(first, POOR * newton), first)
-        later = next_radius(step, radius, found.ratio, state.stale)
+        later = next_radius(step, radius, found.ratio, state.stale, idle > 0)
         # A step along a kink owes nothing to those that tried to cross it.
         later = jnp.where(found.at_kink, jnp.fmax(later, newton), later)
         return jnp.where(opening, first, later)
@@ -383,6 +384,14 @@ def _progress(
     )
 
 
+def _patience(model: Model, here: Linearisation) -> Int[Array, ""]:
+    patience = _PATIENCE
+    if model.of_residuals and not model.problem.seeks_zero:
+        held_back = convergence.kink_matters(model.problem, here.decrement)
+        patience = jnp.where(held_back, _PATIENCE_FOR_KINK, patience)
+    return jnp.where(here.decrement <= here.noise, _PATIENCE_AT_FLOOR, patience)
+
+
 def _evidence(
     context: Context,
     model: Model,
@@ -399,8 +408,8 @@ def _evidence(
     )
     error = jnp.where(found.accepted, error, jnp.inf)
     stuck = standing_still & ~state.stale | found.unresolved
-    patience = jnp.where(here.decrement <= here.noise, _PATIENCE_AT_FLOOR, _PATIENCE)
-    exhausted = stuck | (guards.idle >= patience) | convergence.is_extreme(model, here)
+    exhausted = stuck | (guards.idle >= _patience(model, here))
+    exhausted |= convergence.is_extreme(model, here)
     to_root = model.problem.seeks_zero and model.of_residuals
     seen = Evidence(
         error,

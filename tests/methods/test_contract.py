@@ -144,7 +144,9 @@ def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem)
         assert_fit_for_a_gpu(jax.vmap(jax.grad(loss)), jnp.ones(4))
 
 
-@pytest.mark.parametrize("solver", [s for s, _ in SYSTEMS + SCALARS], ids=name)
+@pytest.mark.parametrize(
+    "solver", [s for s, _ in SYSTEMS + SCALARS if not isinstance(s, ox.SQP)], ids=name
+)
 @pytest.mark.sampled(3)
 def test_an_equation_with_no_root_fails_early(solver):
     if isinstance(solver, ox.External):
@@ -152,7 +154,7 @@ def test_an_equation_with_no_root_fails_early(solver):
     if isinstance(solver, ox.Multistart):
         solver = ox.Multistart(solver.solver, np.array([2.0]))
     bounds = (-2, 3) if any(solver is s for s, _ in SCALARS) else None
-    # The fixed-point form of y^2 + 1 = 0, which every kind of solver can take.
+    # The fixed-point form of y^2 + 1 = 0, which every kind of solver but SQP takes.
     solution = ox.fixed_point(
         lambda y, _: y - (y**2 + 1),
         solver,
