@@ -26,6 +26,7 @@ def robertson(t, y, args):
     [RootFinder(optsolve.Newton()), with_controller_tolerances(optsolve.Chord())],
     ids=["newton", "chord"],
 )
+@pytest.mark.sampled(2)
 def test_robertson_through_kvaerno5_matches_radau(finder):
     times = np.logspace(-3, 5, 9)
     expected = scipy.integrate.solve_ivp(
@@ -52,6 +53,7 @@ def test_robertson_through_kvaerno5_matches_radau(finder):
     assert solution.stats["num_steps"] < 600
 
 
+@pytest.mark.exhaustive
 def test_an_implicit_stepper_is_differentiable_under_vmap():
     def final(rate):
         finder = with_controller_tolerances(optsolve.Chord())
@@ -93,7 +95,7 @@ def test_a_fixed_step_is_solved_from_afar_or_flagged():
 
 
 @pytest.mark.parametrize("solver", [optsolve.Newton(), optsolve.Chandrupatla()])
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 def test_an_event_is_located_and_differentiated(solver):
     def landing_time(height):
         conditions = [lambda t, y, args, **_: y[1] + 100, lambda t, y, args, **_: y[0]]

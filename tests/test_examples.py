@@ -42,6 +42,7 @@ def printed_by(capsys):
     return run
 
 
+@pytest.mark.exhaustive
 def test_fit_population(printed_by):
     printed = printed_by(load("fit_population"))
     assert printed["Converged"] == 1_000
@@ -52,6 +53,7 @@ def test_fit_population(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_dosing_schedule(printed_by):
     printed = printed_by(load("dosing_schedule"))
     assert printed["Converged"] == 200
@@ -61,6 +63,7 @@ def test_dosing_schedule(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_dispatch_layer(printed_by):
     printed = printed_by(load("dispatch_layer"))
     assert printed["Infeasible hours"] == 8
@@ -90,6 +93,7 @@ def test_hierarchical_gradient_matches_finite_differences():
     assert_allclose(misfit(x)[1], np.array(differences) / 2e-4, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_single_process_fits_and_gradient():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "examples" / "distributed_fit.py"]
@@ -132,6 +136,7 @@ def test_optimal_transport(printed_by):
         )
 
 
+@pytest.mark.exhaustive
 def test_gaussian_process(printed_by):
     example = load("gaussian_process")
     printed, (x, y) = printed_by(example), example.simulate()

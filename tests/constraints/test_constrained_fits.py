@@ -90,6 +90,7 @@ def test_a_fit_through_an_adaptive_solve_succeeds(standard_promotion):
     assert (np.abs(fits.value[:, 0] - np.array(expected)) < fits.stderr[:, 0] / 2).all()
 
 
+@pytest.mark.exhaustive
 def test_a_curved_constraint_adds_its_curvature():
     """Amplitudes on the unit sphere, whose squares are a multinomial's shares."""
     counts = np.array([50.0, 30.0, 20.0])

@@ -158,6 +158,7 @@ def on_a_line_exactly(p):
     return jnp.array([price / p[1], price * p[0] - p[0] / p[1]])
 
 
+@pytest.mark.exhaustive
 def test_a_second_derivative_through_a_batch():
     stack = stacks.grad, stacks.vmap, stacks.jvp
     stacks.check(stack, on_a_line, on_a_line_exactly)

@@ -47,6 +47,7 @@ def test_a_known_minimum():
     np.testing.assert_allclose(found.multipliers[0], multipliers, rtol=1e-7, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_float32():
     data, y, _ = known(1)
     found = solve_convex(*(x.astype(np.float32) for x in data))

@@ -40,7 +40,7 @@ def _rate(name, final):
 
 @pytest.mark.parametrize("adjoint", ADJOINTS)
 @pytest.mark.parametrize("solver", ["Newton", "LM", "BFGS"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_every_adjoint_gives_two_derivatives(solver, adjoint):
     rate = _rate(solver, lambda k: _final(k, ADJOINTS[adjoint]))
     # Forward over reverse: the first derivative is transposed, the second is not.
@@ -48,6 +48,7 @@ def test_every_adjoint_gives_two_derivatives(solver, adjoint):
     assert_allclose(run(both, 0.5), [[np.log(2), -2], [-2, 4]], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_the_default_adjoint_is_differentiated_twice_in_reverse():
     rate = _rate("LM", lambda k: _final(k, ADJOINTS["default"]))
     assert_allclose(run(jax.grad(jax.grad(rate)), 0.5), 4, 1e-6)
@@ -66,7 +67,7 @@ def test_an_implicit_stepper():
 
 
 @pytest.mark.parametrize("solver", [ox.LevenbergMarquardt(), ox.BFGS()], ids=type)
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 def test_a_method_of_a_module_is_mapped(solver):
     times = np.linspace(0, 10, 1000)
 
@@ -110,6 +111,7 @@ def test_backsolve_gives_the_first_derivative_of_a_root():
     assert_allclose(run(jax.value_and_grad(rate), 0.5), [np.log(2), -2], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_backsolve_is_named_when_second_derivatives_are_needed():
     rate = _rate("LM", lambda k: _final(k, dx.BacksolveAdjoint()))
     assert_allclose(rate(0.5), np.log(2), 1e-6)

@@ -59,13 +59,13 @@ def _grid():
 
 
 @pytest.mark.parametrize(("name", "stack"), list(_grid()))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_grid(name, stack):
     stacks.check(stack, *PROBLEMS[name])
 
 
 @pytest.mark.parametrize("stack", stacks.CONTROL_FLOW, ids=stacks.name)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_control_flow(stack):
     stacks.check(stack, *PROBLEMS["Newton"])
 

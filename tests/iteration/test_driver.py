@@ -18,7 +18,7 @@ def rosenbrock(y, _):
 
 
 @pytest.mark.parametrize("solver", [ox.LevenbergMarquardt(), ox.BFGS(), ox.Auto()])
-@pytest.mark.sampled(3)
+@pytest.mark.exhaustive
 def test_stepping_by_hand_takes_the_same_path(solver):
     def solve(steps, options=None):
         return ox.least_squares(

@@ -67,6 +67,7 @@ def test_verdicts(method, dtype):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sampled(2)
 def test_a_long_complex_solve_from_a_start(method):
     size = 60
     matrix = scipy.linalg.toeplitz(np.pad([2.1, -0.6 + 0.8j], (0, size - 2)))

@@ -29,7 +29,7 @@ def _by_cramer(p):
 
 
 @pytest.mark.parametrize("stack", stacks.GRID + stacks.CONTROL_FLOW, ids=stacks.name)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_grid(stack):
     stacks.check(stack, _by_primitive, _by_cramer)
 
@@ -40,7 +40,7 @@ def _random(*shape):
 
 @pytest.mark.parametrize("size", [3, 12])
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (2, 1)], ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_shared_and_batched_operands(axes, size):
     def batch(x, axis):
         return x[0] if axis is None else np.moveaxis(x, 0, axis)
@@ -63,6 +63,7 @@ def test_shared_and_batched_operands(axes, size):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.sampled(2)
 def test_nested_batches_that_share_different_operands(order):
     def gradient(solve, *operands):
         inner, outer = [(0, None), (None, 0)][::order]

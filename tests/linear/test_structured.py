@@ -73,7 +73,7 @@ def _grid(default):
 
 
 @pytest.mark.parametrize(("name", "dtype"), _grid(lambda i, k: i % 3 == k))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_values_and_derivatives(name, dtype):
     """Each operator gets second derivatives in one dtype, and first in the others."""
     second = (list(CASES).index(name) + 1) % 3 == DTYPES.index(dtype)
@@ -111,6 +111,7 @@ def test_lineax_solves_with_one():
 @pytest.mark.parametrize(
     ("lower", "upper", "size"), [(3, 4, 700), (0, 2, 5), (6, 0, 3), (20, 17, 50)]
 )
+@pytest.mark.sampled(2)
 def test_bands_are_stored_as_in_scipy(lower, upper, size):
     diagonals, vector = _normal(lower + upper + 1, size), _normal(size, seed=1)
     matrix = np.asarray(banded(diagonals, lower, upper))

@@ -78,7 +78,7 @@ def assert_close(found, expected, dtype):
     np.testing.assert_allclose(found, expected, allowed, allowed)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_success_implies_optimality(name, dtype):
     entry, fn = FAMILIES[name]
     cost = lambda z, data: (
@@ -112,7 +112,7 @@ def test_changing_units_keeps_the_answer(name, dtype):
     assert_close(values, solve_all(name, dtype)[0], dtype)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_vmap_agrees_with_a_loop(name, dtype):
     (matrices, targets), starts = problems(dtype)
     values, success = solve_all(name, dtype)

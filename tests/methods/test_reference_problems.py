@@ -15,6 +15,7 @@ name = lambda fn: fn.__name__
 
 
 @pytest.mark.parametrize("fn", SYSTEMS, ids=name)
+@pytest.mark.sampled(2)
 def test_minpack_systems_from_up_to_ten_times_the_standard_start(fn):
     def residual_left(y0):
         root = ox.root_find(lambda y, _: fn(y), ox.Newton(), y0, max_steps=1_000)
@@ -28,6 +29,7 @@ def test_minpack_systems_from_up_to_ten_times_the_standard_start(fn):
     "solver", [ox.BFGS(), ox.LevenbergMarquardt()], ids=["BFGS", "LM"]
 )
 @pytest.mark.parametrize("fn", MINIMA, ids=name)
+@pytest.mark.sampled(2)
 def test_the_published_minima(fn, solver):
     start, least = MINIMA[fn]
     found = ox.least_squares(

@@ -80,6 +80,7 @@ def check(entry, fn, solver, lanes, dtype):
 
 @PRECISIONS
 @pytest.mark.parametrize("solver", MINIMISERS, ids=name)
+@pytest.mark.sampled(3)
 def test_only_a_minimum_that_exists_is_found(solver, dtype):
     fn, lanes = rotated(bottomless, dtype)
     check(ox.minimise, fn, solver, lanes, dtype)
@@ -87,6 +88,7 @@ def test_only_a_minimum_that_exists_is_found(solver, dtype):
 
 @PRECISIONS
 @pytest.mark.parametrize("solver", FINDERS, ids=name)
+@pytest.mark.sampled(2)
 def test_only_a_fixed_point_that_exists_is_found(solver, dtype):
     residual, lanes = rotated(rootless, dtype)
     fn = lambda y, p: y - p[0].T @ residual(y, p) / 2
@@ -120,6 +122,7 @@ def test_a_rate_that_leaves_for_a_plateau_is_no_fit():
 
 
 @pytest.mark.parametrize("entry", [ox.least_squares, ox.minimise])
+@pytest.mark.sampled(2)
 def test_auto_leaves_a_saddle(entry):
     beacons = np.array([[0.0, 0, 0], [8, 0, 0], [0, 6, 0], [8, 6, 0]])
     ranges = lambda y: jnp.linalg.norm(beacons - y[None], axis=1)
@@ -136,6 +139,7 @@ def test_a_simplex_that_starts_flat_is_not_trusted():
     np.testing.assert_allclose(found, [2, 7], 2e-3)
 
 
+@pytest.mark.exhaustive
 def test_fits_over_a_coarse_ode_solve_succeed(standard_promotion):
     times, switches = np.linspace(1, 47, 16), np.array([1.0, 12, 13, 24, 25, 36, 37])
 

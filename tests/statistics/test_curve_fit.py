@@ -52,6 +52,7 @@ def assert_matches(fit, value, covariance, rtol=1e-6):
 @pytest.mark.parametrize(
     "options", [{}, {"sigma": SIGMA}, {"sigma": SIGMA, "absolute_sigma": True}]
 )
+@pytest.mark.sampled(3)
 def test_agrees_with_scipy(options):
     fit = curve_fit(decay, X, Y, P0, **options)
     assert isinstance(fit, optsolve.Solution)
@@ -61,7 +62,7 @@ def test_agrees_with_scipy(options):
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_robust_fit_agrees_with_scipy(loss):
     y, start = Y + 2.0 * (np.arange(12) == 5), np.array([2.9, 0.7, 0.5])
     fit = curve_fit(decay, X, y, start, loss=loss, f_scale=0.1)
@@ -91,6 +92,7 @@ def test_a_product_of_parameters_is_not_identified():
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.sampled(2)
 def test_identified_parameters_keep_their_errors(dtype):
     model = lambda x, p: p["a"] * p["b"] * x + 1e-6 * p["c"] + p["d"] * x**2
     start = {"a": 1.0, "b": 3.0, "c": 1e6, "d": 0.1, "unused": 1.0}
@@ -156,6 +158,7 @@ def test_complex_observations_count_twice():
     assert (fit.rank, fit.dof) == (2, 20)
 
 
+@pytest.mark.exhaustive
 def test_lists_take_the_precision_of_the_parameters():
     fit = curve_fit(line, list(X), Y.tolist(), np.ones(2), sigma=[1] * 12)
     assert_matches(fit, *regression(np.stack([X**0, X], 1), Y))

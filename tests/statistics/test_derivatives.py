@@ -27,6 +27,7 @@ def central_difference(f, at, step=1e-4):
     return (f(at + step) - f(at - step)) / (2 * step)
 
 
+@pytest.mark.exhaustive
 def test_a_robust_covariance_follows_the_data_sigma_and_f_scale():
     def inputs(t):
         options = {"sigma": 1 + t * X, "loss": "soft_l1", "f_scale": 0.1 + t / 10}
@@ -105,7 +106,7 @@ def test_soft_l1_with_masked_and_exactly_zero_residuals():
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_least_squares_under_a_loss_agrees_with_scipy(loss):
     data = lambda t: Y + t * (np.eye(9)[4] + 0.05 * X)
     start, options = np.array([3, 0.7]), {"loss": loss, "f_scale": 0.1}
@@ -123,6 +124,7 @@ def test_least_squares_under_a_loss_agrees_with_scipy(loss):
     assert_allclose(slope, central_difference(by_scipy, 0.5, 1e-3), rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_sharded_population():
     mesh = jax.make_mesh((2,), "i", (jax.sharding.AxisType.Auto,))
 

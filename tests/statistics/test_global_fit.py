@@ -118,6 +118,7 @@ def test_profile_limits_of_a_shared_parameter():
 
 
 @pytest.mark.parametrize("count", [pytest.param(4, marks=EXHAUSTIVE), 300])
+@pytest.mark.exhaustive
 def test_derivatives_in_a_batch(count):
     def found(scale):
         fit = global_fit(decay, T, y * scale ** T[None], P0, shared=SHARED)

@@ -91,6 +91,7 @@ def profiles():
     return jax.jit(jax.vmap(fit))(ys, lower, upper)
 
 
+@pytest.mark.sampled(2)
 def test_profile_limits(profiles):
     lower, upper = map(np.asarray, profiles.interval)
     assert_allclose([lower[0, 1], upper[0, 1]], rate_limits_by_scipy(Y), 1e-7)
@@ -132,6 +133,7 @@ def test_a_limit_that_cannot_be_reached_and_a_better_minimum():
     assert "better minimum than the fit's, near p = -" in summary(wrong)
 
 
+@pytest.mark.exhaustive
 def test_the_derivative_of_a_profile_limit():
     def limits(t):
         fit = curve_fit(rise, X, Y + t * X * NOISE, np.ones(2), interval="profile")
@@ -158,6 +160,7 @@ def test_intervals_cover_the_truth(dtype):
 
 
 @pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.sampled(2)
 def test_a_covariance_matrix_gives_generalised_least_squares(absolute):
     matrix, seen = 0.04 * 0.6 ** abs(np.subtract.outer(X, X)), X[3] != X
     y = np.where(seen, Y, np.nan)

@@ -46,6 +46,7 @@ def test_insects_as_r(by_r, table):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.sampled(2)
 def test_a_normal_sample(dtype):
     start, sample = {"mean": 0.0, "sd": 1.0}, SAMPLE.astype(dtype)
     fit = likelihood_fit(lambda p, x: normal(p, x).sum(), start, sample, level=0.9)
@@ -57,6 +58,7 @@ def test_a_normal_sample(dtype):
     assert fit.stderr["sd"].dtype == fit.aic.dtype == dtype
 
 
+@pytest.mark.exhaustive
 def test_profiles_and_sandwiches_of_a_batch_with_a_rate_on_its_bound():
     def fit(counts):
         options = {"interval": "profile", "errors": "sandwich", "throw": False}

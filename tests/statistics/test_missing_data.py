@@ -37,6 +37,7 @@ def proportional(basis, y):
     ],
     ids=["columns", "rows", "unrelated leaf"],
 )
+@pytest.mark.sampled(2)
 def test_the_model_never_sees_a_masked_nan(x, basis):
     def model(x, a):
         cap = x["cap"][0] if isinstance(x, dict) else np.inf
@@ -74,6 +75,7 @@ def population_gradients(w, xs, ys, masks):
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, 0.0, -1.0])
+@pytest.mark.sampled(2)
 def test_gaps_and_failed_individuals_add_nothing_to_gradients(fill):
     xs = np.stack([padded(X, fill), np.full(8, fill), padded(X), X])
     ys = np.stack([padded(Y), np.full(8, np.nan), Y, padded(Y)])
@@ -89,6 +91,7 @@ def test_gaps_and_failed_individuals_add_nothing_to_gradients(fill):
     assert np.isnan(fits.stderr[1:]).all()
 
 
+@pytest.mark.exhaustive
 def test_many_shared_weights_with_nan_padding():
     features = lambda x, w: jnp.tanh(x[:, None] * w[None]).mean(1)
 
@@ -107,7 +110,7 @@ def test_no_data_raises():
         curve_fit(jnp.multiply, X, Y, 1.0, mask=False)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 def test_ragged_save_times_of_an_ode(standard_promotion):
     def found(rate):
         def model(times, start):

@@ -67,6 +67,7 @@ def lines():
     return jax.jit(jax.vmap(fit))(ys, masks, np.array([1, 3, 1 / 3, 1, 1]))
 
 
+@pytest.mark.sampled(2)
 def test_a_linear_model_has_its_closed_form(lines):
     fit = lines[0]
     v = flat(fit.value, fit.spread, fit.effect_correlation[0, 1], fit.noise)
@@ -135,6 +136,7 @@ def scaled(x, p):
     return p * jnp.log(x)
 
 
+@pytest.mark.exhaustive
 def test_a_spread_of_zero_undefined_padding_and_an_error_that_names(capsys):
     x = np.tile([2, 3, 4, 0], (12, 1)).astype(np.float32)
     # Every individual has the same least-squares slope.
@@ -186,6 +188,7 @@ def one_way(y, **options):
     return mixed_fit(lambda _, p: p, None, y, 1.0, random=1.0, **options)
 
 
+@pytest.mark.exhaustive
 def test_derivatives_in_the_data():
     def found(y):
         fit = one_way(y)

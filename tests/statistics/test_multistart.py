@@ -31,6 +31,7 @@ def test_a_frequency_and_the_derivative_of_that_minimum():
     assert_allclose(gradient[0], slope / (slope @ slope), atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_given_starts_with_failures_among_them():
     def tilted(y, tilt):  # NaN beyond 5
         return (y["x"] ** 2 - 1) ** 2 + tilt * y["x"] + 0 * jnp.sqrt(5 - y["x"]), y["x"]

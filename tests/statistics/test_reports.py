@@ -64,6 +64,7 @@ def words(text):
     return [row.split() for row in text.splitlines()]
 
 
+@pytest.mark.sampled(2)
 def test_summary_of_one_fit(batch):
     exact, rows = scipy.stats.linregress(X, Y), words(summary(member(batch, 0)))
     assert rows[0][0] == "successful"

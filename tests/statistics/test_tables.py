@@ -64,6 +64,7 @@ def fits():
     return jax.vmap(one)(columns["time"], level, mask & ~np.isnan(level))
 
 
+@pytest.mark.sampled(2)
 def test_a_frame_has_a_row_for_each_fit(fits):
     frame, exact = fits.to_frame(), scipy.stats.linregress([0, 1, 3], [2, 1.1, -1])
     assert frame["result"].tolist() == ["successful", "successful", "no_data"]
