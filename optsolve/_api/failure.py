@@ -70,7 +70,7 @@ _MEASURES = {
 def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
     """`left` is the objective, or the residual that should have been small."""
     code = to_code(solution.result)
-    if not is_tracer(code) and code.ndim == 0 and int(code) == SUCCESS:
+    if not is_tracer(code) and code.ndim == 0 and np.asarray(code) == SUCCESS:
         return
     unknowns = tuple(
         (

@@ -70,8 +70,10 @@ def _explain_if_untraceable(error: Exception, args: Any) -> None:
             refuse_foreign(leaf, "`args`")
 
 
-class Statement(eqx.Module):
-    """A problem as the user stated it."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Statement:
+    """A problem as the user stated it. A Module would double an eager call's cost."""
 
     fn: Callable[[PyTree, Any], Any]
     unknowns: PyTree
@@ -81,10 +83,10 @@ class Statement(eqx.Module):
     jacobian: Any
     preconditioner: Any
     f_scale: Any
-    kind: Kind = eqx.field(static=True)
-    has_aux: bool = eqx.field(static=True)
-    loss: str = eqx.field(static=True)
-    tags: frozenset[object] = eqx.field(static=True)
+    kind: Kind = dataclasses.field(metadata={"static": True})
+    has_aux: bool = dataclasses.field(metadata={"static": True})
+    loss: str = dataclasses.field(metadata={"static": True})
+    tags: frozenset[object] = dataclasses.field(metadata={"static": True})
     constraints: tuple[Constraint, ...] = ()
 
     def whole(self, unknowns: PyTree) -> PyTree:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,16 +60,18 @@ ENTRY_POINTS = {
 }
 
 
-class Settings(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Settings:
     """How to solve a `Statement`."""
 
     solver: Solver
     adjoint: ImplicitAdjoint | RecursiveCheckpointAdjoint
     resume: Any
-    max_steps: int | None = eqx.field(static=True)
-    throw: bool = eqx.field(static=True)
-    history: bool = eqx.field(static=True)
-    progress: bool = eqx.field(static=True)
+    max_steps: int | None = dataclasses.field(metadata={"static": True})
+    throw: bool = dataclasses.field(metadata={"static": True})
+    history: bool = dataclasses.field(metadata={"static": True})
+    progress: bool = dataclasses.field(metadata={"static": True})
 
 
 def _checked_stages(

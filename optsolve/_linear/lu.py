@@ -39,9 +39,14 @@ _LARGEST_DEFERRED = 32  # beyond this, LAPACK's arithmetic repays its call
 class _Packed(Factors):
     """`P A = L U`."""
 
-    # Stored transposed, which is LAPACK's layout: no copy is made at each solve.
-    packed: Inexact[Array, "n n"]
+    # Column after column, as LAPACK has it. As a matrix, XLA would choose its layout
+    # and transpose it at each solve.
+    entries: Inexact[Array, " n*n"]
     order: Int[Array, " n"]
+
+    @property
+    def packed(self) -> Inexact[Array, "n n"]:
+        return self.entries.reshape(2 * self.order.shape).T
 
     @classmethod
     def of(cls, matrix: Inexact[Array, "n n"], least_pivot: Any) -> "_Packed":
@@ -55,7 +60,7 @@ class _Packed(Factors):
                 cpu=lambda s, _: kernels.order_after(s),
                 default=lambda _, o: o,
             )
-        return cls(kernels.with_nonzero_diagonal(packed.T, least_pivot), order)
+        return cls(kernels.with_nonzero_diagonal(packed.T, least_pivot).ravel(), order)
 
     def _permute(self, x: Array, inverse: bool) -> Array:
         if len(x) > SMALL:
@@ -66,7 +71,7 @@ class _Packed(Factors):
         return jnp.where(picks, x[None], 0).sum(1)
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
-        packed = self.packed.T
+        packed = self.packed
         if transposed:
             x = substitute(packed, vector, lower=False, transposed=True)
             x = substitute(packed, x, lower=True, unit=True, transposed=True)
@@ -148,7 +153,7 @@ class LUFactors(Factors):
         sizes = jnp.abs(matrix) * self.rows[:, None] * self.columns[None]
         generic = probe(len(matrix), matrix.dtype)
         nearly = is_singular(
-            substitute(self.scaled.packed.T, generic, lower=False),
+            substitute(self.scaled.packed, generic, lower=False),
             lambda x: self.scaled.solve(x, transposed=True),
             lambda x: matvec(sizes, x),
             lambda x: times(matvec(matrix, times(x, self.columns)), self.rows),

@@ -39,7 +39,7 @@ _WHOLE_STEP = 0.9
 
 def _jacobian_at(problem: Problem, point: Point) -> Float[Array, "m n"]:
     if point.derivative is None:
-        return problem.with_jacobian(point.y)[1]
+        return once(problem.with_jacobian(point.y)[1])
     return point.derivative
 
 
@@ -172,9 +172,13 @@ class GivenSolverModel(QRModel):
 
 
 class _Square(NamedTuple):
-    jacobian: Float[Array, "n n"]
+    entries: Float[Array, " n*n"]  # flat, or XLA transposes it between branches
     residual: Vector
     factors: Factors | None
+
+    @property
+    def jacobian(self) -> Float[Array, "n n"]:
+        return self.entries.reshape(2 * self.residual.shape)
 
 
 def _multiply_abs(matrix: Float[Array, "n n"], vector: Vector) -> Vector:
@@ -194,13 +198,16 @@ class LUModel(Model):
         return self._with(point, _jacobian_at(self.problem, point))
 
     def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
-        return self._with(point, previous.data.jacobian, previous.data.factors)
+        old = previous.data
+        here = self._with(point, old.jacobian, old.factors, previous.lengths)
+        return here._replace(data=old._replace(residual=point.value))
 
     def _with(
         self,
         point: Point,
         jacobian: Float[Array, "n n"],
         factors: Factors | None = None,
+        lengths: Vector | None = None,
     ) -> Linearisation:
         factorise = (
             plain_lu if self.keeps_factors or self.differentiable else single_use
@@ -217,8 +224,9 @@ class LUModel(Model):
             finite=jnp.isfinite(merit + rounding.sum()),
             solved=(size <= rounding).all(),
             data=_Square(
-                jacobian, point.value, factors if self.keeps_factors else None
+                jacobian.ravel(), point.value, factors if self.keeps_factors else None
             ),
+            lengths=lengths,
             underflowing=vanishing.any() & (point.y != 0).any(),
         )
         return self.complete(here) if self.keeps_factors else here
@@ -226,11 +234,12 @@ class LUModel(Model):
     def complete(self, here: Linearisation) -> Linearisation:
         if here.gradient is not None:
             return here
-        jacobian, residual, _ = here.data
+        jacobian, residual = here.data.jacobian, here.data.residual
         gradient = vecmat(
             unit_residual(Point(here.y, residual, None), here.merit), jacobian
         )
-        lengths, constant = jnp.abs(jacobian).sum(0), (gradient == 0).all()
+        lengths = jnp.abs(jacobian).sum(0) if here.lengths is None else here.lengths
+        constant = (gradient == 0).all()
         here = here._replace(gradient=gradient, lengths=lengths, constant=constant)
         return self.summarise(here, residual, partial(_multiply_abs, jacobian))
 
@@ -243,7 +252,7 @@ class SecantModel(LUModel):
 
     def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
         # The least change that fits the step, with unknowns measured by their effect.
-        jacobian, residual, _ = previous.data
+        jacobian, residual = previous.data.jacobian, previous.data.residual
         step = point.y - previous.y
         unit = (
             without_zeros(lax.stop_gradient(jnp.abs(jacobian).sum(0))) / previous.merit
