@@ -199,6 +199,15 @@ def remaining_error(previous: Scalar, latest: Scalar) -> Scalar:
     return jnp.where(latest < previous, error, jnp.inf)
 
 
+def descent_error(
+    errors: tuple[Scalar, Scalar], value: Scalar, slope: Scalar
+) -> Scalar:
+    """The later of two errors. A minimum of zero gets the extra step of a root."""
+    previous, latest = errors
+    cautious = jnp.clip(previous, latest, latest / ROOT_MARGIN)
+    return jnp.where(-slope > jnp.abs(value), cautious, latest)
+
+
 def newton_error(
     model: Model,
     here: Linearisation,

@@ -9,7 +9,12 @@ from jaxtyping import Array, Int
 
 from optsolve._batching.control import select
 from optsolve._iteration import line_search
-from optsolve._iteration.convergence import is_long, objective_noise, overflows_soon
+from optsolve._iteration.convergence import (
+    descent_error,
+    is_long,
+    objective_noise,
+    overflows_soon,
+)
 from optsolve._iteration.line_search import Search
 from optsolve._iteration.method import Context
 from optsolve._iteration.probing import Move, ProbedMethod, Track
@@ -243,7 +248,7 @@ class DescentMethod(ProbedMethod):
         return Move(
             trial,
             accepted,
-            line.error,
+            descent_error((own.line.error, line.error), seen.value, line.search.slope),
             stuck=gave_up & ~track.first | _is_stuck(new, trial),
             diverging=_overflows(current) | jnp.isneginf(seen.value),
             gained=accept & gained,

@@ -262,7 +262,7 @@ def _iterate(
     context: Context, stage: Stage, limits: _Limits, so_far: _Standing, start: _Attempt
 ) -> tuple[_Standing, _Attempt]:
     """Run one stage to its end. The standing's answer and code are its own."""
-    budget, most = limits.budget, stage.most_steps
+    budget, most = limits.budget, stage.step_limit(limits.budget)
     before = so_far.used - start.evaluations
 
     def keep_going(carry: _Carry) -> Flag:

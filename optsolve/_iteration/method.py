@@ -17,6 +17,8 @@ from optsolve._linear.vectors import Flag, Scalar, Vector
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Point, Problem
 
+_SPARE_SHARE = 0.1  # of `max_steps`: what a stage may spend on a long shot
+
 
 class Context(NamedTuple):
     problem: Problem
@@ -43,6 +45,13 @@ class Stage(NamedTuple):
     restart: bool = False  # from `y0`, not from the best point so far
     most_steps: int | None = None  # before the next stage takes over
     second_opinion: bool = False  # whether it also runs after a success, to look lower
+    wanted_steps: int = 0  # more than `most_steps`, if the solve has plenty to spare
+
+    def step_limit(self, budget: int | None) -> int | None:
+        if self.most_steps is None:
+            return None
+        spare = self.wanted_steps if budget is None else int(_SPARE_SHARE * budget)
+        return max(self.most_steps, min(self.wanted_steps, spare))
 
 
 def check_non_negative(owner: str, name: str, value: Any) -> None:

@@ -282,15 +282,17 @@ class ProbedMethod(Method):
             at_floor=claim.stuck & at_floor,
             exhausted=claim.stuck & final,
         )
-        rounding = problem.epsilon
+        rounding, far = problem.epsilon, track.travel.went_far(problem, y)
         if self.uses_gradient:
             evidence = _of_gradient(problem, state, floor, evidence)
-            rounding = noise * largest(y / floor)
+            # The noise is that of the stiffest direction. A method whose own steps
+            # have shrunk to within tolerance has seen through it.
+            settled = (claim.error <= 1) & ~track.travel.still_moving
+            settled &= (track.best.condition != 0).any() & ~far
+            rounding = jnp.where(settled, 0, noise * largest(y / floor))
         away = track.travel.ran_away(problem, context.y0, y, rounding)
         failure = jnp.where(
-            track.travel.went_far(problem, y),
-            to_code(RESULTS.nonlinear_divergence),
-            evidence.failure,
+            far, to_code(RESULTS.nonlinear_divergence), evidence.failure
         )
         return evidence._replace(diverging=away, failure=failure)
 

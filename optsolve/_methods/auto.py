@@ -86,7 +86,9 @@ class Auto(Solver):
             method = Newton if square else LevenbergMarquardt
             return [Stage(method(linear_solver=krylov))]
         if square:
-            wander = Stage(UndampedNewton(), restart=True, most_steps=_WANDER)
+            # It finds a root's basin by chance, which takes longer in more dimensions.
+            wanted = _WANDER * problem.size**2 // 10
+            wander = Stage(UndampedNewton(), True, _WANDER, wanted_steps=wanted)
             last = Stage(LevenbergMarquardt(), restart=True)
             return [
                 Stage(Newton()),

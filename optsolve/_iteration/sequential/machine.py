@@ -214,6 +214,7 @@ def advance(
     good = search.suffices(decrease) | state.record.faint & (
         decrease >= -_noise(search, tolerance)
     )
+    good &= ~state.penalty.strays(at, search.values)
     accepted = once(finite & (good | ~state.has_begun | (search.length == 0)))
     state, evidence = branch(
         accepted,

@@ -13,6 +13,8 @@ from optsolve._models.constrained.program import Rows
 _FIRST_STIFFNESS = 1e3
 # The merit function charges at least this much, or it would ignore a row with no dual.
 _LEAST_STIFFNESS = 0.1
+# A row violated by this share of its span is far from where its linearisation holds.
+_ASTRAY = 0.5
 
 
 def spans(at: Local, size: Vector) -> Rows:
@@ -59,6 +61,11 @@ class Penalty(NamedTuple):
     def least_weights(self, at: Local, size: Vector) -> Rows:
         share = jnp.minimum(dot(jnp.abs(at.gradient), size) / self.level, 1)
         return _LEAST_STIFFNESS * share * self.units
+
+    def strays(self, at: Local, before: Rows) -> Flag:
+        """An objective may outgrow any penalty, so the violation has a ceiling too."""
+        worst = lambda values: (self.units * at.violation(values)).max(initial=0)
+        return worst(at.values) > worst(before) + _ASTRAY * self.level
 
     @property
     def is_rigid(self) -> Flag:
