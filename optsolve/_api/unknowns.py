@@ -118,10 +118,12 @@ def spread_over(
     try:
         pairs = jax.tree.structure(value, is_none).flatten_up_to(unknowns)
     except (ValueError, TypeError) as error:
+        keyed = type(unknowns) is dict
+        fix = f" Pass a dict with keys from {list(unknowns)}." if keyed else ""
         raise ValueError(
             f"{argument} must be a scalar, `None` or a pytree like `y0`, but has "
             f"structure {jax.tree.structure(value)} where `y0` has "
-            f"{jax.tree.structure(unknowns)}."
+            f"{jax.tree.structure(unknowns)}.{fix}"
         ) from error
     given, treedef = jax.tree.flatten(value, is_none)
     return treedef.unflatten(map(spread, given, pairs))

@@ -32,6 +32,12 @@ def count_individuals(data: Data) -> int:
             f"`y` must have a leading axis of individuals, but has shape {shapes}. "
             "`optsolve.group` makes such arrays from a long table."
         )
+    if all(len(shape) == 1 for shape in shapes):
+        raise ValueError(
+            f"`y` has shape {shapes}, like a column of a long table. `optsolve.group` "
+            "gives it a row for each individual. If each individual does have one "
+            "observation, pass `y[:, None]`."
+        )
     count, given = shapes[0][0], [np.shape(x) for x in jax.tree.leaves(data.x)]
     if count == 0:
         raise ValueError(f"`y` has shape {shapes}, and so holds no individual.")

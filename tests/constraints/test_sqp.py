@@ -361,3 +361,17 @@ def test_mistakes(arguments, message):
         eqx.filter_eval_shape(
             lambda: minimise(lambda y, _: y @ y, **usual | arguments())
         )
+
+
+def test_an_objective_that_outgrows_any_penalty(standard_promotion):
+    """Hock and Schittkowski's problem 56: a cubic, unbounded off its constraints."""
+
+    def equations(y, _):
+        squares = jnp.sin(y[3:]) ** 2
+        total = y[0] + 2 * y[1] + 2 * y[2] - 7.2 * squares[3]
+        return jnp.append(y[:3] - 4.2 * squares[:3], total)
+
+    start = np.r_[1, 1, 1, np.arcsin(np.sqrt([1 / 4.2] * 3 + [5 / 7.2]))]
+    held = Constraint(equations, 0, 0)
+    found = minimise(lambda y, _: -y[:3].prod(), SQP(), start, constraints=held)
+    np.testing.assert_allclose(found.value[:3], [2.4, 1.2, 1.2], 1e-8)

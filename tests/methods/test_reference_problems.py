@@ -48,3 +48,15 @@ def test_nist_fits_have_six_digits(reference):
             p.fn, ox.LevenbergMarquardt(), p.y0, p.args, max_steps=2_000
         )
         np.testing.assert_allclose(solution.value, p.certified, 1e-6, err_msg=p.name)
+
+
+def test_an_ill_conditioned_minimum_is_not_taken_for_a_runaway():
+    """Watson's function in 12 unknowns, whose Hessian has a condition near 1e14."""
+    t, powers = np.arange(1, 30)[:, None] / 29, np.arange(12)
+
+    def cost(y, _):
+        misfit = (powers * t ** (powers - 1.0)) @ y - (t**powers @ y) ** 2 - 1
+        return misfit @ misfit + y[0] ** 2 + (y[1] - y[0] ** 2 - 1) ** 2
+
+    found = ox.minimise(cost, ox.BFGS(1e-10, 1e-10), np.zeros(12), max_steps=1_000)
+    np.testing.assert_allclose(found.fun, 4.72238e-10, 1e-5)

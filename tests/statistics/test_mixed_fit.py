@@ -241,6 +241,8 @@ def test_the_example_recovers_its_population(capsys):
         ({"noise": lambda y, *_: y, "method": "foce"}, "expected information"),
         ({"method": "saem"}, "`method` must be one of"),
         ({"y": 1.0}, "leading axis of individuals"),
+        ({"y": np.ones(40)}, "column of a long table.*group"),
+        ({"random": ["slope"]}, "`random`.*a dict with keys from"),
         ({"y": Y[:6]}, "one for each individual or one for each observation"),
         ({"model": lambda t, p: t[1:]}, "`model` must return a pytree like `y`"),
     ],
