@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -35,22 +34,27 @@ def _objective(program: Program, x: Vector) -> Scalar:
 def _solve_kkt(program: Program, basis: Basis, working: Array, rhs: Pair) -> Pair:
     """The solver's last basis inverts the KKT matrix, so nothing is factorised."""
 
-    def multiply(pair: Pair) -> Pair:
-        x, duals = pair
+    # One vector, since JAX 0.10 cannot transpose a solve if only a part is a tangent.
+    split = lambda vector: jnp.split(vector, [len(rhs[0])])
+
+    def multiply(vector: Array) -> Array:
+        x, duals = split(vector)
         force = vecmat(jnp.where(working, duals, 0), program.rows)
         values = jnp.where(working, matvec(program.rows, x), duals)
-        return matvec(program.hessian, x) + force, values
+        return jnp.concatenate([matvec(program.hessian, x) + force, values])
 
-    def invert(pair: Pair) -> Pair:
-        x, duals = basis.solve(lax.stop_gradient(program.hessian), *pair)
-        return x, jnp.where(working, duals, pair[1])
+    def invert(vector: Array) -> Array:
+        force, values = split(vector)
+        x, duals = basis.solve(lax.stop_gradient(program.hessian), force, values)
+        return jnp.concatenate([x, jnp.where(working, duals, values)])
 
-    def refined(multiply: Callable[[Pair], Pair], pair: Pair) -> Pair:
-        first = invert(pair)
-        left = jax.tree.map(jnp.subtract, pair, multiply(first))
-        return jax.tree.map(jnp.add, first, invert(left))
+    def refined(multiply: Callable[[Array], Array], vector: Array) -> Array:
+        first = invert(vector)
+        return first + invert(vector - multiply(first))
 
-    return lax.custom_linear_solve(multiply, rhs, refined, symmetric=True)
+    whole = jnp.concatenate(rhs)
+    x, duals = split(lax.custom_linear_solve(multiply, whole, refined, symmetric=True))
+    return x, duals
 
 
 def _tangents(
