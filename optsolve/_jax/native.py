@@ -21,7 +21,7 @@ from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, inner_jaxprs
 
 _DATA_MOVEMENT = frozenset(
     """broadcast_in_dim copy dynamic_slice dynamic_update_slice empty name
-    optimization_barrier platform_index pvary reshape squeeze stage
+    optimization_barrier platform_index pvary reshape reshard squeeze stage
     stop_gradient""".split()  # noqa: SIM905
 )
 _ARITHMETIC = frozenset(

@@ -56,6 +56,20 @@ def test_lanes_that_share_a_large_matrix_run_wide(size, width):
     assert schedule.tile_width(jaxpr.jaxpr, Level(1_000, (False, True))) == width
 
 
+def test_a_shard_is_scheduled_as_one_device_is(monkeypatch):
+    widths, choose = [], schedule.tile_width
+    record = lambda *args: widths.append(choose(*args)) or widths[-1]
+    monkeypatch.setattr(schedule, "tile_width", record)
+    solve = lambda p: (
+        ox.least_squares(
+            lambda y, p: y**3 - p, ox.Dogleg(), np.ones(3), p, throw=False
+        ).value
+    )
+    for each in (jax.vmap(solve), lambda xs: ox.batch_map(solve, xs)):
+        jax.jit(each).lower(np.ones((8, 3)))
+    assert widths == [1, 1]
+
+
 def scatter_many(x):
     return x.at[np.array([0, 2, 2])].add(x[:3])
 
