@@ -83,6 +83,8 @@ _BASE_INSTALL = """
 import optsolve
 root = optsolve.root_find(lambda y, _: y - 2, optsolve.Newton(), 0.0).value
 assert abs(root - 2) < 1e-6
+fit = optsolve.curve_fit(lambda x, p: p * x, [1, 2, 3], [2.1, 3.9, 6.0], 1.0)
+assert fit.interval[0] < 2 < fit.interval[1]
 try:
     import optsolve.diffrax
 except ImportError as error:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-import scipy.sparse
 from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import Bounds
@@ -27,7 +26,6 @@ from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._jax.modes import forward_variant
 from optsolve._jax.powers import with_finite_slopes
-from optsolve._jax.sparsity import detect_pattern
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
@@ -248,6 +246,10 @@ def _trace_preconditioner(statement: Statement, layout: Layout, y0: Vector) -> C
 
 
 def _compression(statement: Statement, traced: _Traced, size: int) -> Compression:
+    import scipy.sparse  # an extra, which `Sparse` has checked for
+
+    from optsolve._jax.sparsity import detect_pattern
+
     if statement.kind == "minimum":
         raise ValueError(
             "`jacobian=Sparse()` is for residuals, and `minimise` has none. For many "

@@ -18,6 +18,7 @@ from optsolve._api.flatten import Statement, flatten
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint
 from optsolve._derivatives.attach import Perturbation, attach_derivative, is_inexact
+from optsolve._extras import require
 from optsolve._jax.closure import Closure, is_tracer, split_arrays, trace
 from optsolve._linear.vectors import Scalar, Vector, norm
 from optsolve._methods.multistart import Multistart
@@ -82,8 +83,7 @@ def with_checked_starts(solver: Any, unknowns: PyTree, bounds: Bounds | None) ->
 
 
 def _spread(count: int, problem: Problem, y0: Vector) -> Float[Array, "count n"]:
-    from scipy.stats import qmc  # slow to import
-
+    qmc = require("scipy.stats", "scipy", "`Multistart` with a number of starts").qmc
     power = (count - 1).bit_length()
     corners = qmc.Sobol(problem.size, scramble=False).random_base2(power)
     # The middles of the sequence's cells: a model is often singular on a bound.

@@ -10,10 +10,10 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, Inexact, Int
 
+from optsolve._extras import require
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.conditioning import is_singular
 from optsolve._linear.direct import AbstractDirectSolver, Factors, verdict
-from optsolve._linear.superlu import solve_on_host
 from optsolve._linear.vectors import all_finite, probe
 
 
@@ -87,6 +87,9 @@ class SparseFactors(Factors):
     matrix: SparseMatrix
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
+        require("scipy", "scipy", "A sparse factorisation")
+        from optsolve._linear.superlu import solve_on_host
+
         shape = self.matrix.shape
         arrays = [*jax.tree.leaves(self.matrix), vector]
         x = jax.pure_callback(

@@ -8,12 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jaxtyping import Array, Float
 
+from optsolve._extras import require
 from optsolve._linear.sparse import SparseMatrix
 from optsolve._linear.structured.banded import Banded
-from optsolve._problem.colouring import colour_columns
 
 # Up to this many diagonals, a band on the device is quicker than SuperLU on the host.
 _NARROW_BAND = 25
@@ -23,6 +22,8 @@ class _Pattern:
     """Hashed by content, so that an equal pattern does not recompile."""
 
     def __init__(self, pattern: Any):
+        import scipy.sparse
+
         if hasattr(pattern, "to_bcoo"):
             pattern = pattern.to_bcoo()
         if hasattr(pattern, "nse"):
@@ -53,7 +54,7 @@ class Sparse(eqx.Module):
     It is for roots, fixed points and least squares, and needs forward-mode derivatives.
     A square system whose pattern is a band of up to 25 diagonals is solved as `Banded`,
     on the device. Any other is factorised by SciPy's SuperLU, through a host callback.
-    A direct `linear_solver` is refused.
+    A direct `linear_solver` is refused. It needs the `scipy` extra.
 
     Args:
         pattern: A NumPy, SciPy or JAX sparse matrix that is non-zero wherever the
@@ -64,6 +65,7 @@ class Sparse(eqx.Module):
     _pattern: _Pattern | None = eqx.field(static=True)
 
     def __init__(self, pattern: Any = None):
+        require("scipy", "scipy", "`Sparse`")
         self._pattern = None if pattern is None else _Pattern(pattern)
 
     @property
@@ -80,12 +82,14 @@ class Compression:
 
     @classmethod
     def of(cls, pattern: Any) -> "Compression":
+        from optsolve._problem.colouring import colour_columns  # needs SciPy
+
         return cls(pattern, colour_columns(pattern))
 
     def of_hessian(self) -> "Compression":
         """For the Hessian of a sum of squares that has this Jacobian."""
         ones = self.pattern.astype(np.int32)
-        return Compression.of(scipy.sparse.csr_array((ones.T @ ones) != 0))
+        return Compression.of(((ones.T @ ones) != 0).tocsr())
 
     @property
     def band(self) -> tuple[int, int] | None:

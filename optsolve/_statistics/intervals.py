@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import statistics
 from typing import Any
 
 import jax
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
-from scipy import special
 
 from optsolve._problem.layout import is_complex
 
 # JAX has no quantile of Student's t. Up to here a table gives it, and beyond, a series
 # in `1 / dof` whose first missing term is below 1e-10 for any level up to 0.999999.
 _TABULATED = 512
+_NODES, _NEWTON_STEPS = 128, 40  # enough to reach rounding in that table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +58,30 @@ def checked_level(level: Any) -> float:
 
 
 @functools.cache
-def _student_table(tail: float) -> np.ndarray:
-    return special.stdtrit(np.maximum(np.arange(_TABULATED + 1), 1), tail)
+def _student_table(level: float) -> np.ndarray:
+    """With `t = sqrt(dof) tan(angle)`, the density of the angle is `cos^(dof - 1)`."""
+    dof = np.maximum(np.arange(_TABULATED + 1), 1)
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+
+    def beyond(angle: np.ndarray) -> np.ndarray:
+        half = (np.pi / 2 - angle) / 2
+        density = np.sin(np.outer(half, 1 + nodes)) ** (dof[:, None] - 1)
+        return density @ weights * half
+
+    angle = np.zeros(len(dof))
+    wanted = (1 - level) * beyond(angle)
+    for _ in range(_NEWTON_STEPS):  # `beyond` is convex, so they never overshoot
+        angle += (beyond(angle) - wanted) / np.cos(angle) ** (dof - 1)
+    return np.sqrt(dof) * np.tan(angle)
 
 
 def critical_value(level: float, dof: Int[Array, "*batch"] | None, dtype: Any) -> Array:
     """An interval's half width in standard errors: Student's on `dof`, else normal."""
     tail = (1 + level) / 2
-    z = float(special.ndtri(tail))
+    z = statistics.NormalDist().inv_cdf(tail)
     if dof is None:
         return jnp.asarray(z, dtype)
-    table = jnp.asarray(_student_table(tail), dtype)[jnp.clip(dof, 0, _TABULATED)]
+    table = jnp.asarray(_student_table(level), dtype)[jnp.clip(dof, 0, _TABULATED)]
     series = [  # Abramowitz and Stegun, 26.7.5
         (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
         (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,

@@ -44,7 +44,7 @@ def rate_limits_by_scipy(y, level=0.95):
 
 def test_students_quantile():
     dof = np.array([1, 2, 30, 512, 513, 10**6], np.int32)
-    for level in (0.5, 0.95, 0.999999):
+    for level in (0.01, 0.5, 0.95, 0.999999):
         expected = scipy.stats.t.ppf((1 + level) / 2, dof)
         assert_allclose(critical_value(level, jnp.asarray(dof), float), expected, 1e-9)
 
