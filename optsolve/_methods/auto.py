@@ -22,6 +22,8 @@ _DENSE_HESSIAN = 200
 _DENSE_FIXED_POINT = 32
 # A method that has not converged in about this many steps is unlikely to.
 _FAIR_TRY, _WANDER = 150, 100
+# Undamped steps find a root's basin by chance, which takes longer in more dimensions.
+_WANDER_PER_ENTRY = 10  # of the Jacobian
 # It also checks a success, since only the Hessian tells a minimum from a saddle.
 _EXACT = Stage(TrustRegionNewton(), second_opinion=True)
 
@@ -86,9 +88,12 @@ class Auto(Solver):
             method = Newton if square else LevenbergMarquardt
             return [Stage(method(linear_solver=krylov))]
         if square:
-            # It finds a root's basin by chance, which takes longer in more dimensions.
-            wanted = _WANDER * problem.size**2 // 10
-            wander = Stage(UndampedNewton(), True, _WANDER, wanted_steps=wanted)
+            wander = Stage(
+                UndampedNewton(),
+                restart=True,
+                most_steps=_WANDER,
+                wanted_steps=_WANDER_PER_ENTRY * problem.size**2,
+            )
             last = Stage(LevenbergMarquardt(), restart=True)
             return [
                 Stage(Newton()),

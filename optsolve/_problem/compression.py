@@ -54,7 +54,7 @@ class Sparse(eqx.Module):
     It is for roots, fixed points and least squares, and needs forward-mode derivatives.
     A square system whose pattern is a band of up to 25 diagonals is solved as `Banded`,
     on the device. Any other is factorised by SciPy's SuperLU, through a host callback.
-    A direct `linear_solver` is refused. It needs the `scipy` extra.
+    A direct `linear_solver` is refused. `Sparse` needs the `scipy` extra.
 
     Args:
         pattern: A NumPy, SciPy or JAX sparse matrix that is non-zero wherever the
