@@ -16,13 +16,13 @@ def _magnitudes(tree: PyTree) -> Float[Array, " n"]:
 
 def max_norm(x: PyTree) -> Float[Array, ""]:
     """The largest absolute value in the pytree `x`."""
-    return largest(_magnitudes(x))
+    return _magnitudes(x).max(initial=0)
 
 
 def two_norm(x: PyTree) -> Float[Array, ""]:
     """The Euclidean norm of the pytree `x`. Its derivative at zero is zero."""
     sizes = _magnitudes(x)
-    unit = jax.lax.stop_gradient(largest(sizes))
+    unit = largest(sizes)
     scaled = divide(sizes, unit)
     length = unit * jnp.sqrt(jnp.where(unit == 0, 1, dot(scaled, scaled)))
     return jnp.where(jnp.isinf(unit), unit, length)

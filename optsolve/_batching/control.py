@@ -75,6 +75,14 @@ def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     return if_any(pred, chosen, lambda: otherwise)
 
 
+def unless(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`when(~pred, ...)`, for a `compute` that is the rule and not the exception."""
+    chosen = lambda: select(_in_branch_p.bind(~pred), compute(), otherwise)
+    axes = varying_axes(pred)
+    branches = (lambda f=f: vary(f(), axes) for f in (lambda: otherwise, chosen))
+    return lax.cond(~any_lane(~pred), *branches)
+
+
 def branch(
     pred: Bool[Array, ""], if_true: Callable[[], T], if_false: Callable[[], T]
 ) -> T:

@@ -169,7 +169,7 @@ class Travel(NamedTuple):
         else:
             pull = largest(condition) / largest(size)
         peak = jnp.where(long & is_gradient, jnp.maximum(self.peak, pull), self.peak)
-        moving = jnp.where((step == 0).all(), self.still_moving, long)
+        moving = jnp.where(largest(step) == 0, self.still_moving, long)
         reach = jnp.where(long, jnp.minimum(self.reach, largest(size)), self.reach)
         return Travel(jnp.where(long, pull, self.pull), peak, reach, moving)
 

@@ -151,8 +151,10 @@ class _Loop(NamedTuple):
             proposal.accepted | (attempt.evaluations == 0), answer, attempt.answer
         )
         if history is not None:
-            entry = problem.objective(answer.value), norm(answer.y - attempt.answer.y)
             index = self.before + attempt.evaluations
+            # A quick pass may have taken the step already.
+            step = jnp.fmax(norm(answer.y - attempt.answer.y), history.step_size[index])
+            entry = problem.objective(answer.value), step
             history = History(
                 *(h.at[index].set(x) for h, x in zip(history, entry, strict=True))
             )
@@ -170,16 +172,16 @@ class _Loop(NamedTuple):
 
     def advance(self, carry: _Carry, seen: tuple[Answer, Point, Flag]) -> _Carry:
         answer, point, finite = seen
-        context = self.context._replace(running=carry.attempt.code == RUNNING)
-        reply = self.method.advance(context, point, finite, carry.attempt.state)
+        reply = self.method.advance(self.context, point, finite, carry.attempt.state)
         carry = self.record(carry, answer, *reply)
         refused = carry.attempt.code == to_code(RESULTS.nonfinite_input)
         culprit = when(refused, partial(_culprit, point), carry.attempt.culprit)
         return carry._replace(attempt=carry.attempt._replace(culprit=culprit))
 
     def quick_pass(self, carry: _Carry) -> _Quick:
-        seen = answer, point, _ = self.evaluate(carry.attempt)
-        fine, *reply = self.method.quick_pass(self.context, point, carry.attempt.state)
+        seen = answer, point, finite = self.evaluate(carry.attempt)
+        state = carry.attempt.state
+        fine, *reply = self.method.quick_pass(self.context, point, finite, state)
         after = self.record(carry, answer, *reply)
         # An evaluation that is left to `advance` is counted there.
         attempt = after.attempt._replace(
@@ -194,8 +196,8 @@ class _Loop(NamedTuple):
         """Their own loop carries none of the state that they leave alone."""
         if not self.nests:
             return self.quick_pass(carry)
-        (y, value, _), yes = carry.attempt.answer, jnp.asarray(True)
-        point = Point(y, value, jnp.zeros((len(value), len(y)), y.dtype))
+        y, yes = carry.attempt.answer.y, jnp.asarray(True)
+        point = self.method.blank_point(self.context.problem, y)
         return while_loop(
             lambda last: last.fine & self.keep_going(last.after),
             lambda last: self.quick_pass(last.after),

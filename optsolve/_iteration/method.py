@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 from jaxtyping import PyTree
@@ -27,8 +28,6 @@ class Context(NamedTuple):
     host: Callable[[Callable[..., Any], Vector], Vector]  # runs an outside solver
     bracket: tuple[Vector, Vector] | None  # the bounds, even if a method may leave them
     unrolled: int = 0  # checkpoints per level, if the iterations are differentiated
-    # In a batch a finished lane is still told values. It should start no costly branch.
-    running: Any = True
 
 
 class Proposal(NamedTuple):
@@ -110,6 +109,13 @@ class Method(Solver):
     def wants_derivative(self, problem: Problem) -> bool:
         """Whether each `Point` should come with its derivative."""
 
+    def blank_point(self, problem: Problem, y: Vector) -> Point:
+        """Zeros, in the shape of what it is told."""
+        shape = () if self.kind == "minimum" else (problem.outputs,)
+        derivative = jnp.zeros((*shape, len(y)), y.dtype)
+        wanted = self.wants_derivative(problem)
+        return Point(y, jnp.zeros(shape, y.dtype), derivative if wanted else None)
+
     def is_smooth(self) -> bool:
         """Whether its iterates are differentiable functions of the problem."""
         return True
@@ -130,12 +136,12 @@ class Method(Solver):
         return False
 
     def quick_pass(
-        self, context: Context, point: Point, state: Any
+        self, context: Context, point: Point, finite: Flag, state: Any
     ) -> tuple[Flag, Proposal, Any]:
-        """Whether the evaluation needs no safeguard, and the reply to it. If not, the
-        reply must accept nothing, and leave the state fit for `advance`.
+        """Whether the evaluation needs nothing more, and the reply to it. If it does,
+        `advance` is told the same point, with the state that this returns.
 
-        The driver repeats it in a loop of its own, and leaves the rest to `advance`.
+        The driver repeats it in a loop of its own, which carries only what it changes.
         """
         raise TypeError(f"`{type(self).__name__}` has no quick pass.")
 

@@ -10,16 +10,18 @@ through the driver like any other trial, and are never accepted.
 """
 
 import abc
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from optsolve._batching.control import select, when
+from optsolve._batching.control import select, unless
 from optsolve._iteration import convergence
 from optsolve._iteration.convergence import Evidence, Travel
 from optsolve._iteration.method import Context, Method, Proposal
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Flag,
@@ -111,7 +113,7 @@ class Track(NamedTuple):
     first_objective: Scalar
     typical: Vector  # the largest that each unknown has been
     travel: Travel
-    first: Flag
+    first: Flag  # whether no finite point has been seen
 
 
 class _Claim(NamedTuple):
@@ -197,7 +199,7 @@ class ProbedMethod(Method):
         return y, State(self.begin(context, y), track, claim, _Probes.begin(zeros))
 
     def _tracked(
-        self, problem: Problem, track: Track, seen: Seen, accepted: Flag
+        self, problem: Problem, track: Track, seen: Seen, accepted: Flag, finite: Flag
     ) -> Track:
         best = select(accepted, seen, track.best)
         typical = jnp.maximum(track.typical, jnp.abs(best.y))
@@ -206,7 +208,7 @@ class ProbedMethod(Method):
             problem, step, track.best.condition, typical, self.uses_gradient
         )
         first_objective = jnp.where(track.first, seen.objective, track.first_objective)
-        return Track(best, first_objective, typical, travel, jnp.asarray(False))
+        return Track(best, first_objective, typical, travel, track.first & ~finite)
 
     def _floor(self, context: Context, track: Track) -> Vector:
         y, condition, objective = track.best
@@ -335,33 +337,35 @@ class ProbedMethod(Method):
         )
         return trial, evidence, state._replace(own=own, claim=claim)
 
-    def advance(
+    def has_quick_pass(self, problem: Problem) -> bool:
+        return True
+
+    def quick_pass(
         self, context: Context, point: Point, finite: Flag, state: State
-    ) -> tuple[Proposal, State]:
-        seen, probing = self.see(context.problem, point), state.probes.count > 0
-        claim, track, no = state.claim, state.track, jnp.asarray(False)
-        waiting = Move(claim.trial, no, claim.error, claim.stuck, no, no), state.own
-        move, own = when(
-            ~probing,
-            lambda: self.move(context, point, finite, track, state.own),
-            waiting,
-        )
+    ) -> tuple[Flag, Proposal, State]:
+        """The method's own move. Only what it claims is left for `advance` to check."""
+        probing, (own, track, claim, probes) = state.probes.count > 0, state
+        seen, no = self.see(context.problem, point), jnp.asarray(False)
+        waiting = Move(claim.trial, no, claim.error, claim.stuck, no, no), own
+        moved = partial(self.move, context, point, finite, track, own)
+        move, own = unless(probing, moved, waiting)
         # A condition of exactly zero leaves a method no step to take.
         stuck = move.stuck | move.accepted & (seen.condition == 0).all()
         claim = _Claim(
             move.trial, move.error, stuck, claim.bar, claim.restarted & ~move.gained
         )
-        state = State(
-            own,
-            self._tracked(context.problem, track, seen, move.accepted),
-            claim,
-            state.probes,
-        )
-
+        track = self._tracked(context.problem, track, seen, move.accepted, finite)
         checking = probing | stuck | move.accepted & (move.error <= claim.bar)
-        moving = move.trial, Evidence().typed(move.error), state
-        check = lambda: self._check(context, state, seen, finite | ~probing)
-        trial, evidence, state = when(checking & context.running, check, moving)
-        evidence = evidence._replace(diverging=evidence.diverging | move.diverging)
-        evidence = evidence.refusing(track.first & ~finite, RESULTS.nonfinite_input)
-        return Proposal(trial, move.accepted, evidence), state
+        fine = once((~checking | move.diverging) & ~track.first)
+        proposal = Proposal(
+            move.trial, move.accepted, Evidence(diverging=move.diverging)
+        )
+        return fine, proposal, State(own, track, claim, probes)
+
+    def advance(
+        self, context: Context, point: Point, finite: Flag, state: State
+    ) -> tuple[Proposal, State]:
+        seen, probing = self.see(context.problem, point), state.probes.count > 0
+        trial, evidence, new = self._check(context, state, seen, finite | ~probing)
+        evidence = evidence.refusing(state.track.first, RESULTS.nonfinite_input)
+        return Proposal(trial, jnp.asarray(False), evidence), new

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from optsolve._batching.control import select, when
+from optsolve._batching.control import select, unless, when
 from optsolve._iteration import convergence
 from optsolve._iteration.acceptance import (
     POOR,
@@ -37,6 +37,7 @@ from optsolve._linear.vectors import (
     count,
     dot,
     length,
+    norm,
 )
 from optsolve._models.model import Linearisation, Model, without_zeros
 from optsolve._models.steps import Region
@@ -110,7 +111,9 @@ class TrustRegionMethod(Method):
 
     def has_quick_pass(self, problem: Problem) -> bool:
         square = self.model(problem).is_square and problem.box is None
-        return square and self.wants_derivative(problem)
+        return square and (
+            self.wants_derivative(problem) or self.reuse_below(problem) > 0
+        )
 
     def checks_finiteness(self) -> bool:
         return True
@@ -122,9 +125,7 @@ class TrustRegionMethod(Method):
             jnp.full((), jnp.inf, y.dtype),
             jnp.asarray(False),
         )
-        value = zero if self.kind == "minimum" else jnp.zeros(problem.outputs, y.dtype)
-        derivative = jnp.zeros((*value.shape, len(y)), y.dtype)
-        point = Point(y, value, derivative if self.wants_derivative(problem) else None)
+        point = self.blank_point(problem, y)
         shapes = jax.eval_shape(lambda: model.linearise(point, None))
         here = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         # A root's rounding error does not grow with `y` as these conditions' does.
@@ -168,29 +169,63 @@ class TrustRegionMethod(Method):
             refreshed=refresh,
         )
 
+    def _without_region(
+        self, model: Model, point: Point, state: _State
+    ) -> tuple[Flag, Flag, Linearisation, _State]:
+        """A Newton step, or a retreat along the last one."""
+        there, bar = (
+            model.linearise(point, state.here),
+            self.sufficient_cut(state.share),
+        )
+        fell = state.first | there.solved | (there.merit < bar * state.here.merit)
+        fell &= there.finite
+        may_retreat = ~state.first & (state.retreats < _MOST_RETREATS)
+        fine = jnp.where(fell, _is_regular(there), may_retreat)
+        fine &= jnp.isinf(state.safeguards.radius)
+        fine, accepted = once((fine, fine & fell))
+        share = jnp.where(accepted, 1, POOR * state.share)
+        retreats = bump(state.retreats, ~accepted)
+        return fine, accepted, there, state._replace(share=share, retreats=retreats)
+
+    def _with_old_jacobian(
+        self, model: Model, point: Point, state: _State
+    ) -> tuple[Flag, Flag, Linearisation, _State]:
+        """A full step that is shorter than the last, and so inside the region."""
+        old, guards = state.here, state.safeguards
+        step, radius, past, *_ = guards
+        bar = self.reuse_below(model.problem) * old.merit
+        fell = ~state.first & step.full & (model.merit(point) <= bar)
+        there = unless(~fell, lambda: model.reuse(point, old), old)
+        fixed = lax.stop_gradient(there)
+        size = norm(without_zeros(past.longest) * fixed.newton)
+        fine = once(fell & there.finite & _is_regular(there) & (size <= step.length))
+        after = guards._replace(
+            step=Step(fixed.decrement, 2 * fixed.decrement, size, *step[3:]),
+            radius=jnp.maximum(2 * step.length, radius),
+            past=past._replace(typical=jnp.maximum(past.typical, jnp.abs(fixed.y))),
+            idle=count(),
+        )
+        guards = select(fine, after, guards)
+        return (
+            fine,
+            fine,
+            there,
+            state._replace(stale=state.stale | fine, safeguards=guards),
+        )
+
     def quick_pass(
-        self, context: Context, point: Point, state: _State
+        self, context: Context, point: Point, finite: Flag, state: _State
     ) -> tuple[Flag, Proposal, _State]:
         model, old = self.model(context.problem, context.unrolled > 0), state.here
-        there = model.linearise(point, old)
-        fell = (
-            state.first
-            | there.solved
-            | (there.merit < self.sufficient_cut(state.share) * old.merit)
+        look = (
+            self._with_old_jacobian
+            if point.derivative is None
+            else self._without_region
         )
-        fell &= there.finite
-        regular = all_finite(there.newton) & ~there.underflowing
-        may_retreat = ~state.first & (state.retreats < _MOST_RETREATS)
-        fine = jnp.where(fell, regular, may_retreat) & jnp.isinf(
-            state.safeguards.radius
-        )
-        fine, accepted = once((fine, fine & fell))
+        fine, accepted, there, new = look(model, point, state)
         here = select(accepted, there, old)
-        new = _moved_to(context, model, state, here, point.value, accepted)._replace(
-            first=state.first & ~fine,
-            share=jnp.where(accepted, 1, POOR * state.share),
-            retreats=bump(state.retreats, ~accepted),
-        )
+        new = _moved_to(context, model, new, here, point.value, accepted)
+        new = new._replace(first=state.first & ~fine)
         errors = state.error, once(new.error)
         error = once(
             convergence.newton_error(model, here, old, errors, state.share == 1)
@@ -263,6 +298,10 @@ class TrustRegionMethod(Method):
             context, model, (state, new), (old, fixed), found, (target == here.y).all()
         )
         return Proposal(target, found.accepted, evidence, trial.refreshed), new
+
+
+def _is_regular(here: Linearisation) -> Flag:
+    return all_finite(here.newton) & jnp.logical_not(here.underflowing)
 
 
 def _moved_to(

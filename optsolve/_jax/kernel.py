@@ -32,8 +32,9 @@ from optsolve._jax.native import (
     LARGEST_ARRAY,
     LARGEST_REDUCTION,
     is_too_large,
-    without_library_call,
+    stays_native,
 )
+from optsolve._jax.vectorise import vectorised
 
 _DATA_MOVEMENT = frozenset(
     """call return constant while case if dynamic_slice dynamic_update_slice reshape
@@ -138,6 +139,28 @@ mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
 
 
+def _is_plain(eqn: core.JaxprEqn) -> bool:
+    # A nested solve may yet be batched, and gets this treatment at its own lowering.
+    return eqn.primitive.name in CONTROL_FLOW
+
+
+def _on_usual_path(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Vectorise a native loop. That takes compiling, which a safeguard would not repay,
+    so of a conditional only the first branch has it: the one for false."""
+
+    def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if eqn.primitive.name != "cond":
+            return vectorised(eqn, native=True)
+        usual, *rare = eqn.params["branches"]
+        return eqn.replace(
+            params={**eqn.params, "branches": (_on_usual_path(usual), *rare)}
+        )
+
+    return rewrite(
+        jaxpr, replace, lambda e: _is_plain(e) and e.primitive.name != "cond"
+    )
+
+
 def _wrap_loop(eqn: core.JaxprEqn) -> core.JaxprEqn:
     if eqn.primitive.name not in ("while", "scan") or eqn.effects:
         return eqn
@@ -146,17 +169,19 @@ def _wrap_loop(eqn: core.JaxprEqn) -> core.JaxprEqn:
     loop = eqn.replace(invars=inputs, outvars=outputs)
     info = core.DebugInfo("kernel", "loop", None, None)
     jaxpr = core.Jaxpr([], inputs, outputs, [loop], debug_info=info)
-    params = {"jaxpr": core.ClosedJaxpr(jaxpr, [])}
+    native = all(map(stays_native, all_equations(jaxpr)))
+    closed = core.ClosedJaxpr(jaxpr, [])
+    params = {"jaxpr": _on_usual_path(closed) if native else closed}
     return eqn.replace(primitive=_kernel_p, params=params)
 
 
 def with_native_loops(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, each outermost loop that allows it becoming one function."""
     traced = trace(function, *args)
-    # A nested solve may yet be batched, and gets this treatment at its own lowering.
-    plain = lambda eqn: eqn.primitive.name in CONTROL_FLOW
-    inlined = rewrite(expanded(traced.jaxpr), without_library_call, plain)
-    jaxpr = rewrite(inlined, _wrap_loop, plain)
+    inlined = rewrite(
+        expanded(traced.jaxpr), partial(vectorised, native=False), _is_plain
+    )
+    jaxpr = rewrite(inlined, _wrap_loop, _is_plain)
     if jaxpr.effects or jaxpr is inlined:
         return traced.rebuild(evaluate(jaxpr, *traced.params, *args))
     return traced.rebuild(_kernel_p.bind(*traced.params, *args, jaxpr=jaxpr))

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
 
 from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, inner_jaxprs
 
@@ -50,7 +49,7 @@ def _terms(product: Any) -> int:
     return size_of(product.outvars[0]) * length
 
 
-def _is_small_product(eqn: Any) -> bool:
+def is_small_product(eqn: Any) -> bool:
     real = eqn.outvars[0].aval.dtype in ("float32", "float64")
     return real and _terms(eqn) <= LARGEST_REDUCTION
 
@@ -85,7 +84,7 @@ def stays_native(eqn: Any) -> bool:
     if name in CONTROL_FLOW or name in _DATA_MOVEMENT or name.startswith("optsolve_"):
         return not eqn.effects
     if name == "dot_general":
-        return _is_small_product(eqn)
+        return is_small_product(eqn)
     if name.startswith("scatter"):  # XLA turns a single update into a slice
         return eqn.invars[1].aval.ndim <= 1
     if name.startswith(("reduce_", "argm")) and "window" not in name:
@@ -120,37 +119,3 @@ def dispatched_share(jaxpr: core.Jaxpr) -> float:
     """The share of its operations that a loop around `jaxpr` would still dispatch."""
     total, dispatched, native = _runs(jaxpr)
     return 0.0 if native else dispatched / total
-
-
-def _multiply_and_add(a: Any, b: Any, *, dimension_numbers: Any, out: Any) -> Any:
-    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
-    a_free = [i for i in range(a.ndim) if i not in (*a_summed, *a_batch)]
-    b_free = [i for i in range(b.ndim) if i not in (*b_summed, *b_batch)]
-    a = lax.transpose(a.astype(out.dtype), (*a_batch, *a_free, *a_summed))
-    b = lax.transpose(b.astype(out.dtype), (*b_batch, *b_free, *b_summed))
-    middle = len(a_batch) + len(a_free)
-    end = middle + len(b_free)
-    a = lax.expand_dims(a, range(middle, end))
-    b = lax.expand_dims(b, range(len(a_batch), middle))
-    return lax.reduce_sum(lax.mul(a, b), tuple(range(end, a.ndim)))
-
-
-_product_p = core.Primitive("optsolve_small_product")
-# An outer level of a batch may yet tile the loop that holds it.
-batching.primitive_batchers[_product_p] = lambda args, dims, **params: (
-    jax.vmap(partial(_multiply_and_add, **params), tuple(dims))(*args),
-    0,
-)
-_product_p.def_abstract_eval(lambda a, b, *, out, **_: out)
-mlir.register_lowering(
-    _product_p, mlir.lower_fun(_multiply_and_add, multiple_results=False)
-)
-
-
-def without_library_call(eqn: Any) -> core.JaxprEqn:
-    """A small product as a sum: BLAS would save nothing, and split the loop."""
-    if eqn.primitive.name != "dot_general" or not _is_small_product(eqn):
-        return eqn
-    numbers, out = eqn.params["dimension_numbers"], eqn.outvars[0].aval
-    params = {"dimension_numbers": numbers, "out": out}
-    return eqn.replace(primitive=_product_p, params=params)

@@ -5,6 +5,7 @@ dose, `x` is `dose / c`, and the chain rule multiplies that slope by zero, which
 NaN. A slope that is only huge gives the right zero, in every mode and to every order.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,20 +25,38 @@ def _power(x: Array, h: Array) -> Array:
     return lax.pow(x, h)
 
 
-def _jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (x, h), (dx, dh), out = primals, tangents, _power(*primals)
-    terms = []
+def _log_of_size(x: Array) -> Array:
+    return jnp.log(jnp.where(x == 0, 1, jnp.abs(x)))
+
+
+@jax.custom_jvp
+def _power_by_log(x: Array, h: Array) -> Array:
+    """Several times quicker where the logarithm is needed anyway."""
+    size = jnp.where(x == 0, jnp.where(h > 0, 0, np.inf), jnp.exp(h * _log_of_size(x)))
+    sign = jnp.where(
+        h / 2 == jnp.floor(h / 2), 1, jnp.where(h == jnp.floor(h), -1, np.nan)
+    )
+    return jnp.where(h == 0, 1, jnp.where(x < 0, sign, 1) * size)
+
+
+def _jvp(power: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, h), (dx, dh), out = primals, tangents, power(*primals)
+    terms, fixed_exponent = [], isinstance(dh, SymbolicZero)
     if not isinstance(dx, SymbolicZero):
         infinite = (x == 0) & (h < 1)
         huge = float(jnp.finfo(x.dtype).max) ** 0.25  # its square does not overflow
-        slope = _power(jnp.where(infinite, 1, x), h - 1)
+        if fixed_exponent:
+            slope = power(jnp.where(infinite, 1, x), h - 1)
+        else:
+            slope = _power_by_log(x, jnp.where(infinite, 1, h - 1))
         terms.append(dx * (h * jnp.where(infinite, huge, slope)))
-    if not isinstance(dh, SymbolicZero):
-        terms.append(dh * (out * jnp.log(jnp.where(x == 0, 1, x))))
+    if not fixed_exponent:
+        terms.append(dh * (out * jnp.where(x < 0, np.nan, _log_of_size(x))))
     return out, sum(terms[1:], terms[0])
 
 
-_power.defjvp(_jvp, symbolic_zeros=True)
+for _each in (_power, _power_by_log):
+    _each.defjvp(partial(_jvp, _each), symbolic_zeros=True)
 
 
 def _replace(eqn: Any) -> core.JaxprEqn:

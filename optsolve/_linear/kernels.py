@@ -15,11 +15,13 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._jax.unrolling import rolled
 from optsolve._linear import unrolled
 from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import matvec
 
 SMALL = 10
+_LONG_COLUMN = 32  # from here on, passes over the columns are most of a fit's work
 
 
 def _sweep(
@@ -40,6 +42,11 @@ def _entry(x: Array, k: Array, axis: int = 0) -> Array:
 
 def _indices(size: int) -> Array:
     return lax.iota(np.uint32, size)
+
+
+def _less_outer(matrix: Array, column: Array, row: Array) -> Array:
+    """A rank-one update."""
+    return rolled(matrix - column[:, None] * row[None], column[0])
 
 
 def lu(matrix: Inexact[Array, "n n"]) -> tuple[Inexact[Array, "n n"], Int[Array, " n"]]:
@@ -78,7 +85,7 @@ def gauss_jordan(
         row, pivot = once(_entry(columns, chosen, 1)), _entry(column, chosen)
         pivot = jnp.where(pivot == 0, least_pivot, pivot)
         ratio = once(jnp.where(index == chosen, 0, column * (1 / pivot)))
-        reduced = columns - row[:, None] * ratio[None]
+        reduced = _less_outer(columns, row, ratio)
         return (reduced, waiting & (index != chosen)), (chosen, pivot)
 
     start = jnp.concatenate([matrix.T, vector[None]]), jnp.ones(len(matrix), bool)
@@ -127,24 +134,25 @@ def gram_schmidt(
         inverse = lax.rsqrt(jnp.where(dependent, 1, square.real))
         return jnp.where(dependent, 0, inverse).astype(square.dtype)
 
-    if steps <= TINY:
+    # Written out, each step leaves the finished columns alone, but takes compiling.
+    if steps <= TINY or steps <= SMALL and columns.shape[1] > _LONG_COLUMN:
         units, rows = [], []
         for k in range(steps):
             products = matvec(columns, columns[0].conj())
             inverse = inverse_length(products[0])
             units.append(columns[0] * inverse)
             rows.append(jnp.pad(products * inverse, (k, 0)))
-            columns = once(
-                columns[1:] - (products[1:] * inverse)[:, None] * units[-1][None]
-            )
+            if len(columns) > 1:
+                shares = once(products[1:] * inverse**2)
+                columns = once(_less_outer(columns[1:], shares, columns[0]))
         return jnp.stack(units), jnp.stack(rows)
 
     def project_out(rest: Array, k: Array) -> Any:
-        column = _entry(rest, k)
+        column = once(_entry(rest, k))
         products = matvec(rest, column.conj())
         inverse = inverse_length(_entry(products, k))
         row, unit = jnp.where(index >= k, products, 0) * inverse, column * inverse
-        return rest - row[:, None] * unit[None], (unit, row)
+        return _less_outer(rest, row, unit), (unit, row)
 
     return _sweep(project_out, columns, steps)[1]
 

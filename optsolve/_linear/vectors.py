@@ -84,7 +84,11 @@ def length(x: Float[Array, " n"]) -> Float[Array, ""]:
 
 
 def largest(x: Inexact[Array, " n"]) -> Float[Array, ""]:
-    return jnp.abs(x).max(initial=0)
+    """The largest magnitude, or NaN. It has no derivative."""
+    # Magnitudes sort as their bits do, with NaN last, and integers compare faster.
+    sizes = jnp.abs(lax.stop_gradient(x))
+    bits = lax.bitcast_convert_type(sizes, np.dtype(f"int{8 * sizes.dtype.itemsize}"))
+    return lax.bitcast_convert_type(bits.max(initial=0), sizes.dtype)
 
 
 def divide(a: Any, b: Any, otherwise: Any = 0) -> Array:
