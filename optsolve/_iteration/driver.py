@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -79,7 +80,9 @@ def _evaluate(
         value, derivative, extras = problem.with_gradient(y)
     else:
         value, derivative, extras = problem.with_jacobian(y)
-    value, derivative = once((value, derivative))
+    value = once(value)
+    # Stored as forward mode gives it, a column after another.
+    derivative = None if derivative is None else once(derivative.T).T
     seen = problem.objective(value) if method.kind == "minimum" else value
     finite = all_finite(y)
     if thorough or not method.checks_finiteness():
@@ -118,6 +121,12 @@ class _Quick(NamedTuple):
     seen: tuple[Answer, Point, Flag]
     fine: Flag
     after: _Carry
+
+    def transposed(self) -> "_Quick":
+        """A loop carries a Jacobian by columns, which is how it is computed."""
+        answer, point, finite = self.seen
+        point = point._replace(derivative=jax.tree.map(jnp.transpose, point.derivative))
+        return self._replace(seen=(answer, point, finite))
 
 
 class _Loop(NamedTuple):
@@ -198,12 +207,14 @@ class _Loop(NamedTuple):
             return self.quick_pass(carry)
         y, yes = carry.attempt.answer.y, jnp.asarray(True)
         point = self.method.blank_point(self.context.problem, y)
-        return while_loop(
+        first = _Quick((carry.attempt.answer, point, yes), yes, carry)
+        last = while_loop(
             lambda last: last.fine & self.keep_going(last.after),
-            lambda last: self.quick_pass(last.after),
-            _Quick((carry.attempt.answer, point, yes), yes, carry),
+            lambda last: self.quick_pass(last.after).transposed(),
+            first.transposed(),
             like=self.context.problem,
         )
+        return last.transposed()
 
     def __call__(self, carry: _Carry) -> _Carry:
         index = self.before + carry.attempt.evaluations

@@ -93,7 +93,8 @@ def _maximum(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _argmax(x: Array, axes: tuple[int, ...], dtype: np.dtype) -> Array:
-    key = once(_sort_key(jnp.where(x == 0, 0, x)))  # -0 ties with 0
+    key = _sort_key(jnp.where(x == 0, 0, x))  # -0 ties with 0
+    key = once(rolled(key, x[(0,) * x.ndim]))
     best = lax.expand_dims(_folded("reduce_max", key, axes), axes)
     index = lax.broadcasted_iota(key.dtype, x.shape, *axes)
     places = jnp.where(key == best, index, x.shape[axes[0]])

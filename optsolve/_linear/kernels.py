@@ -21,6 +21,8 @@ from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import matvec
 
 SMALL = 10
+# Columns that one loop eliminates. The next leaves them out, but has to be compiled.
+_STAGE = 32
 _LONG_COLUMN = 32  # from here on, passes over the columns are most of a fit's work
 
 
@@ -74,23 +76,26 @@ def lu(matrix: Inexact[Array, "n n"]) -> tuple[Inexact[Array, "n n"], Int[Array,
 def gauss_jordan(
     matrix: Inexact[Array, "n n"], vector: Inexact[Array, " n"], least_pivot: Any
 ) -> Inexact[Array, " n"]:
-    """One solve with partial pivoting, in a single sweep and with no factors kept."""
-    index = _indices(len(matrix))
+    """One solve with partial pivoting, and with no factors kept."""
+    size = len(matrix)
 
     def eliminate(carry: tuple[Array, Array], k: Array) -> Any:
-        columns, waiting = carry
+        (columns, waiting), index = carry, _indices(size)
         column = once(_entry(columns, k))
-        size = jnp.where(waiting, jnp.abs(column), -1)
-        chosen = once(lax.argmax(size, 0, np.uint32))
+        chosen = once(lax.argmax(jnp.where(waiting, jnp.abs(column), -1), 0, np.uint32))
         row, pivot = once(_entry(columns, chosen, 1)), _entry(column, chosen)
         pivot = jnp.where(pivot == 0, least_pivot, pivot)
-        ratio = once(jnp.where(index == chosen, 0, column * (1 / pivot)))
-        reduced = _less_outer(columns, row, ratio)
-        return (reduced, waiting & (index != chosen)), (chosen, pivot)
+        ratio = once(rolled(jnp.where(index == chosen, 0, column * (1 / pivot)), k))
+        waiting = rolled(waiting & (index != chosen), k)
+        return (_less_outer(columns, row, ratio), waiting), (chosen, pivot)
 
-    start = jnp.concatenate([matrix.T, vector[None]]), jnp.ones(len(matrix), bool)
-    (columns, _), (order, pivots) = _sweep(eliminate, start, len(matrix))
-    return columns[-1].at[order].get(mode="promise_in_bounds") / pivots
+    columns, waiting = jnp.concatenate([matrix.T, vector[None]]), jnp.ones(size, bool)
+    found = []
+    for stage in np.array_split(range(size), -(-size // _STAGE)):
+        (columns, waiting), emitted = _sweep(eliminate, (columns, waiting), len(stage))
+        columns, found = columns[len(stage) :], [*found, emitted]
+    order, pivots = map(jnp.concatenate, zip(*found, strict=True))
+    return columns[0].at[order].get(mode="promise_in_bounds") / pivots
 
 
 def order_after(swaps: Int[Array, " n"]) -> Int[Array, " n"]:

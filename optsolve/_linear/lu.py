@@ -33,7 +33,7 @@ from optsolve._linear.vectors import (
     tiny,
 )
 
-_LARGEST_DEFERRED = 32  # beyond this, LAPACK's arithmetic repays its call
+_LARGEST_DEFERRED = 63  # beyond this, LAPACK's arithmetic repays its call
 
 
 class _Packed(Factors):
@@ -60,7 +60,8 @@ class _Packed(Factors):
                 cpu=lambda s, _: kernels.order_after(s),
                 default=lambda _, o: o,
             )
-        return cls(kernels.with_nonzero_diagonal(packed.T, least_pivot).ravel(), order)
+        entries = kernels.with_nonzero_diagonal(packed.T, least_pivot).ravel()
+        return cls(once(entries), order)
 
     def _permute(self, x: Array, inverse: bool) -> Array:
         if len(x) > SMALL:
@@ -112,7 +113,7 @@ def single_use(matrix: Inexact[Array, "n n"]) -> Factors:
 
 def _least_pivot(matrix: Inexact[Array, "n n"]) -> Inexact[Array, ""]:
     """What a zero pivot is lifted to, so that every solve stays finite."""
-    rounding = epsilon(matrix.dtype) * jnp.abs(matrix).sum(0).sum()
+    rounding = epsilon(matrix.dtype) * jnp.abs(matrix.T).sum(1).sum()
     return (rounding + tiny(matrix.dtype)).astype(matrix.dtype)
 
 

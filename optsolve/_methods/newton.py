@@ -14,7 +14,7 @@ from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Problem
 
 # From this size a Jacobian and its factors cost many times a step with old ones.
-_WORTH_REUSING = 48
+_WORTH_REUSING = 64
 # A Jacobian is kept while each step cuts the residual to this share. The costlier a new
 # one is assumed to be, the slower the convergence that is put up with.
 _NEWTON_RATE, _CHORD_RATE, _BROYDEN_RATE = 0.25, 0.55, 0.65

@@ -39,7 +39,7 @@ _WHOLE_STEP = 0.9
 
 def _jacobian_at(problem: Problem, point: Point) -> Float[Array, "m n"]:
     if point.derivative is None:
-        return once(problem.with_jacobian(point.y)[1])
+        return once(problem.with_jacobian(point.y)[1].T).T
     return point.derivative
 
 
@@ -172,17 +172,21 @@ class GivenSolverModel(QRModel):
 
 
 class _Square(NamedTuple):
-    entries: Float[Array, " n*n"]  # flat, or XLA transposes it between branches
+    # Column after column, as forward mode gives it. As a matrix, XLA would transpose it
+    # between branches.
+    entries: Float[Array, " n*n"]
     residual: Vector
     factors: Factors | None
 
     @property
     def jacobian(self) -> Float[Array, "n n"]:
-        return self.entries.reshape(2 * self.residual.shape)
+        return self.entries.reshape(2 * self.residual.shape).T
 
 
 def _multiply_abs(matrix: Float[Array, "n n"], vector: Vector) -> Vector:
-    return (jnp.abs(matrix) * vector[None]).sum(1)  # fused, so `|matrix|` is not stored
+    return (jnp.abs(matrix.T) * vector[:, None]).sum(
+        0
+    )  # fused, so `|matrix|` is not stored
 
 
 class LUModel(Model):
@@ -224,7 +228,7 @@ class LUModel(Model):
             finite=jnp.isfinite(merit + rounding.sum()),
             solved=(size <= rounding).all(),
             data=_Square(
-                jacobian.ravel(), point.value, factors if self.keeps_factors else None
+                jacobian.T.ravel(), point.value, factors if self.keeps_factors else None
             ),
             lengths=lengths,
             underflowing=vanishing.any() & (point.y != 0).any(),
@@ -235,10 +239,10 @@ class LUModel(Model):
         if here.gradient is not None:
             return here
         jacobian, residual = here.data.jacobian, here.data.residual
-        gradient = vecmat(
-            unit_residual(Point(here.y, residual, None), here.merit), jacobian
+        gradient = matvec(
+            jacobian.T, unit_residual(Point(here.y, residual, None), here.merit)
         )
-        lengths = jnp.abs(jacobian).sum(0) if here.lengths is None else here.lengths
+        lengths = jnp.abs(jacobian.T).sum(1) if here.lengths is None else here.lengths
         constant = (gradient == 0).all()
         here = here._replace(gradient=gradient, lengths=lengths, constant=constant)
         return self.summarise(here, residual, partial(_multiply_abs, jacobian))
