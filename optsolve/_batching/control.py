@@ -62,6 +62,11 @@ mlir.register_lowering(
 batching.primitive_batchers[_in_branch_p] = lambda args, dims: (args[0], dims[0])
 
 
+def each_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`pred` as a mask, in code that runs only if `any_lane(pred)`."""
+    return _in_branch_p.bind(pred)
+
+
 def if_any(pred: Bool[Array, ""], compute: Callable[[], T], skip: Callable[[], T]) -> T:
     """`compute()` for every lane if any wants it, so it must not harm the others."""
     axes = varying_axes(pred)

@@ -30,14 +30,16 @@ from optsolve._jax.native import dispatched_share, operations, size_of
 
 Function = Callable[..., list[Any]]
 
-# Tiles are as wide as keeps a lane's largest array, times the width, in the L2 cache.
-_CACHED_ELEMENTS = 2**15
+# A solve has some twenty arrays as large as its largest, and a tile's fit the L2 cache.
+_CACHED_ELEMENTS = 2**13
 # The inputs and outputs of one native call fit in the L1 cache. XLA declines to make
 # one function of a loop over large arrays, so this also keeps the cost of a lane the
 # same in a batch of any size.
 _BLOCK_BYTES = 2**15
 _SCALAR = 2  # a lane with no array larger than this leaves the vector units idle
 _WIDEST = 256  # by then dispatch is a small part of the cost, and waiting is not
+_WIDEST_NATIVE = 64  # with no dispatch to share, a tile stays in the L1 cache
+_SHARERS = 32  # lanes that make reading a shared array a small part of the cost
 # A dispatch costs some 30 small operations, and lockstep about triples a lane's work.
 _FEW_DISPATCHED = 0.1
 _WORTH_THREADS = 10**7  # operations: a few times the millisecond that threads cost
@@ -61,10 +63,12 @@ def tile_width(jaxpr: core.Jaxpr, level: Level) -> int:
             for var, is_batched in zip(eqn.invars, batched, strict=True):
                 own = max(own, size_of(var)) if is_batched else own
                 shared = shared if is_batched else max(shared, size_of(var))
-    if own > _SCALAR and dispatched_share(jaxpr) < _FEW_DISPATCHED:
-        return 1  # a lane fills the vector units itself, and branches and ends alone
+    if dispatched_share(jaxpr) < _FEW_DISPATCHED:
+        # A larger lane fills the vector units itself, and branches and ends alone.
+        return 1 if own > _SCALAR else _WIDEST_NATIVE
     # Lanes share the cost of dispatching each operation, and of reading a shared array.
-    return max(1, min(_WIDEST, max(_CACHED_ELEMENTS, shared) // own))
+    sharers = min(_SHARERS, shared // own)
+    return max(1, min(_WIDEST, _CACHED_ELEMENTS // own), sharers)
 
 
 def _schedule(lane: core.ClosedJaxpr, level: Level) -> Schedule:

@@ -10,7 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from optsolve._batching.control import any_lane, if_any, select, when, while_loop
+from optsolve._batching.control import (
+    any_lane,
+    each_lane,
+    if_any,
+    select,
+    when,
+    while_loop,
+)
 from optsolve._batching.scheduled import scheduled
 from optsolve._iteration.checkpointed import checkpointed_loop
 from optsolve._iteration.convergence import SUCCESS_AT_KINK, is_long, judge
@@ -194,6 +201,7 @@ class _Loop(NamedTuple):
         after = self.record(carry, answer, *reply)
         # An evaluation that is left to `advance` is counted there.
         attempt = after.attempt._replace(
+            trial=jnp.where(fine, after.attempt.trial, carry.attempt.trial),
             code=jnp.where(fine, after.attempt.code, carry.attempt.code),
             evaluations=bump(carry.attempt.evaluations, fine),
         )
@@ -208,9 +216,17 @@ class _Loop(NamedTuple):
         y, yes = carry.attempt.answer.y, jnp.asarray(True)
         point = self.method.blank_point(self.context.problem, y)
         first = _Quick((carry.attempt.answer, point, yes), yes, carry)
+        goes_on = lambda last: last.fine & self.keep_going(last.after)
+
+        def again(last: _Quick) -> _Quick:
+            seen, *new = self.quick_pass(last.after).transposed()
+            # A lane that waits for `advance` keeps its trial, so sees the same again.
+            kept = select(each_lane(goes_on(last)), new, [last.fine, last.after])
+            return _Quick(seen, *kept)
+
         last = while_loop(
-            lambda last: last.fine & self.keep_going(last.after),
-            lambda last: self.quick_pass(last.after).transposed(),
+            lambda last: any_lane(goes_on(last)),
+            again,
             first.transposed(),
             like=self.context.problem,
         )
