@@ -11,6 +11,7 @@ PYTHONS = ["3.11", "3.13"]  # with JAX 0.10 and the newest JAX
 CORE_TESTS = [
     "tests/batching",
     "tests/jaxprs/test_any_function.py",
+    "tests/jaxprs/test_vectorise.py",
     "tests/linear/test_primitive.py",
     "tests/derivatives/test_transformations.py",
     "tests/methods/test_contract.py",

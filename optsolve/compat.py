@@ -99,7 +99,8 @@ def minimize(
         throw=False,
     )
     out_of_steps = solution.result == RESULTS.nonlinear_max_steps_reached
-    descent = solution.state.attempts[0].state.own
+    descent = solution.state.first_state().own
+    evaluations, jacobians = solution.state.counts
     return OptimizeResults(
         x=solution.value,
         success=solution.success,
@@ -107,7 +108,7 @@ def minimize(
         fun=solution.fun,
         jac=descent.point.derivative,
         hess_inv=descent.line.memory,
-        nfev=solution.state.evaluations,
-        njev=solution.state.jacobians,
+        nfev=evaluations,
+        njev=jacobians,
         nit=descent.progress.searches,
     )

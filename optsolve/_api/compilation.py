@@ -8,7 +8,7 @@ then become inputs, and a program that has been compiled before is used again.
 import dataclasses
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from optsolve._jax.canonical import fingerprint, with_constants_as_inputs
 from optsolve._jax.closure import is_tracer
 from optsolve._jax.jaxprs import evaluate
 
-_REMEMBERED = 256  # programs
+REMEMBERED = 256  # programs
 _ARRAYS = jax.Array, np.ndarray, np.generic
 
 
@@ -38,27 +38,40 @@ class _Rest:
         )
 
 
-def _split(tree: PyTree) -> tuple[list[Any], _Rest]:
+def split(tree: PyTree) -> tuple[list[Any], _Rest]:
     leaves, treedef = jax.tree.flatten(tree)
     others = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
     return [x for x in leaves if isinstance(x, _ARRAYS)], _Rest(treedef, others)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`equinox.filter_jit` with a third of its cost for each call."""
+class Call(NamedTuple):
+    """A jitted function, with its arguments already flattened."""
 
-    def flat(rest: _Rest, *arrays: Any) -> tuple[list[Any], _Rest]:
-        return _split(function(*rest.combine(arrays)))
+    jitted: Callable[..., Any]
+    rest: _Rest
+    arrays: list[Any]
 
-    flat.__name__ = function.__name__
-    jitted = jax.jit(flat)
-
-    def call(*args: Any) -> Any:
-        arrays, rest = _split(args)
-        outputs, rest = jitted(rest, *arrays)
+    def run(self) -> Any:
+        outputs, rest = self.jitted(self.rest, *self.arrays)
         return rest.combine(outputs)
 
-    return call
+
+class compiled:
+    """`equinox.filter_jit` with a third of its cost for each call."""
+
+    def __init__(self, function: Callable[..., Any]):
+        def flat(rest: _Rest, *arrays: Any) -> tuple[list[Any], _Rest]:
+            return split(function(*rest.combine(arrays)))
+
+        flat.__name__ = function.__name__
+        self._jitted = jax.jit(flat)
+
+    def given(self, *args: Any) -> Call:
+        arrays, rest = split(args)
+        return Call(self._jitted, rest, arrays)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.given(*args).run()
 
 
 class OtherTypesError(Exception):
@@ -78,7 +91,7 @@ class Staged(eqx.Module):
     program: _Program = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
-        inputs, jaxpr = [*self.constants, *_split(args)[0]], self.program.jaxpr
+        inputs, jaxpr = [*self.constants, *split(args)[0]], self.program.jaxpr
         types = lambda xs: [(x.shape, x.dtype) for x in xs]
         if types(map(jax.typeof, inputs)) != types(jaxpr.in_avals):
             raise OtherTypesError
@@ -91,15 +104,15 @@ class _Keyed:
     item: Any = dataclasses.field(compare=False)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def _first_seen(keyed: _Keyed) -> Any:
     return keyed.item
 
 
 def stage(function: Callable[..., Any], *args: Any) -> Staged | None:
     """`function` for arguments like `args`, or `None` if it holds a traced value."""
-    arrays, rest = _split(args)
-    run = lambda *arrays: _split(function(*rest.combine(arrays)))
+    arrays, rest = split(args)
+    run = lambda *arrays: split(function(*rest.combine(arrays)))
     closed, (_, outputs) = jax.make_jaxpr(run, return_shape=True)(*arrays)
     if closed.effects or any(map(is_tracer, closed.consts)):
         return None
@@ -136,7 +149,7 @@ def reusing_programs(
     inputs: PyTree,
 ) -> Any:
     """`run(make(inputs))` for an eager call where that works, and else `run(None)`."""
-    arrays, rest = _split(inputs)
+    arrays, rest = split(inputs)
     if any(map(is_tracer, arrays)) or not jax.sharding.get_abstract_mesh().empty:
         return run(None)
     slot = _slot.eval_shape(make, rest, *arrays)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -11,11 +12,18 @@ from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
-from optsolve._api.compilation import Staged, arrays_of, compiled, reusing_programs
+from optsolve._api.compilation import (
+    Call,
+    Staged,
+    arrays_of,
+    compiled,
+    reusing_programs,
+)
 from optsolve._api.constraints import Constraint, checked_constraints
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement, staged_fn
 from optsolve._api.multistart import with_checked_starts
+from optsolve._api.repeats import skipping_repeated_checks
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
@@ -93,18 +101,27 @@ def calls_host(solver: Solver) -> bool:
     return any(map(is_external, jax.tree.leaves(solver, is_external)))
 
 
-def _run(kind: Kind, *args: Any, **kwargs: Any) -> Solution:
+def _check_and_run(kind: Kind, *args: Any, **kwargs: Any) -> tuple[Any, Call]:
     statement, settings = prepare(kind, *args, **kwargs)
 
-    def run(fn: Staged | None) -> tuple[Solution, Any]:
-        if fn is None or calls_host(settings.solver):
-            return _compiled(statement, settings)
-        args = arrays_of(statement.args)
-        return _compiled(dataclasses.replace(statement, fn=fn, args=args), settings)
+    def run(fn: Staged | None) -> tuple[Any, Call]:
+        given = statement
+        if fn is not None and not calls_host(settings.solver):
+            given = dataclasses.replace(given, fn=fn, args=arrays_of(given.args))
+        call = _compiled.given(given, settings)
+        return call.run(), call
 
-    solution, left = reusing_programs(run, staged_fn, statement)
+    return reusing_programs(run, staged_fn, statement)
+
+
+def _run(
+    kind: Kind, fn: Fn, solver: Solver, y0: PyTree, args: Any, **options: Any
+) -> Solution:
+    data = kind, fn, solver, y0, args
+    run = partial(_check_and_run, *data, **options)
+    solution, left = skipping_repeated_checks(run, data, options)
     # Outside the `jit`, so that an eager call raises an ordinary exception.
-    if settings.throw:
+    if options["throw"]:
         raise_on_failure(solution, ENTRY_POINTS[kind], left)
     return solution
 

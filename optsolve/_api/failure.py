@@ -80,8 +80,9 @@ def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
         for path, x in jax.tree.leaves_with_path(solution.value)
         if eqx.is_inexact_array(x)
     )
-    attempts = solution.state.attempts if isinstance(solution.state, Run) else ()
-    culprit = attempts[0].culprit if attempts else NO_CULPRIT
+    state, culprit = solution.state, NO_CULPRIT
+    if isinstance(state, Run):
+        culprit = jnp.unstack(state.culprit, axis=-1)
     details = [code, solution.stats["num_steps"], *culprit] + (
         [] if left is None else [left]
     )

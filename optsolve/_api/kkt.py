@@ -45,7 +45,7 @@ def with_multipliers(
     constraints, (y, value, extras) = problem.constraints, finished.answer
     if constraints is None:
         return differentiable(problem, finished.answer), ()
-    state = finished.run.attempts[0].state
+    state = finished.run.first_state()
     kkt, z, split = kkt_problem(
         problem, y, state.duals[: len(constraints.lower)], state.side
     )

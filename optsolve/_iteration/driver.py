@@ -23,6 +23,7 @@ from optsolve._iteration.checkpointed import checkpointed_loop
 from optsolve._iteration.convergence import SUCCESS_AT_KINK, is_long, judge
 from optsolve._iteration.method import Context, Method, Proposal, Stage
 from optsolve._jax.fusion import once
+from optsolve._jax.packing import Packed, packed
 from optsolve._linear.vectors import Flag, Scalar, Vector, all_finite, bump, count, norm
 from optsolve._problem.problem import Point, Problem
 from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
@@ -57,15 +58,20 @@ class _Attempt(NamedTuple):
 class Run(NamedTuple):
     """Everything needed to resume a solve."""
 
-    attempts: tuple[_Attempt, ...]
-    evaluations: Int[Array, ""]
-    jacobians: Int[Array, ""]
+    attempts: tuple[Packed[_Attempt], ...]
+    counts: Int[Array, " 2"]  # of evaluations and Jacobians
+    culprit: Int[Array, " 2"]
+
+    def first_state(self) -> Any:
+        return self.attempts[0].unpacked().state
 
 
 class Finished(NamedTuple):
     answer: Answer
     code: Int[Array, ""]
     run: Run
+    evaluations: Int[Array, ""]
+    jacobians: Int[Array, ""]
     history: History | None
     at_kink: Any = False
 
@@ -219,10 +225,9 @@ class _Loop(NamedTuple):
         goes_on = lambda last: last.fine & self.keep_going(last.after)
 
         def again(last: _Quick) -> _Quick:
-            seen, *new = self.quick_pass(last.after).transposed()
+            new = self.quick_pass(last.after).transposed()
             # A lane that waits for `advance` keeps its trial, so sees the same again.
-            kept = select(each_lane(goes_on(last)), new, [last.fine, last.after])
-            return _Quick(seen, *kept)
+            return select(each_lane(goes_on(last)), new, last._replace(seen=new.seen))
 
         last = while_loop(
             lambda last: any_lane(goes_on(last)),
@@ -343,23 +348,24 @@ def _fall_back(
     limits: _Limits,
     so_far: _Standing,
     saved: _Attempt | None,
-) -> tuple[_Standing, _Attempt]:
+) -> tuple[_Standing, Packed[_Attempt]]:
     """Run a later stage if those before it failed, and keep the better outcome."""
     wanted = _is_wanted(stage, so_far.code)
     y = context.y0 if stage.restart else so_far.best.y
     begin = partial(_begin, context, stage.method, y)
 
-    def run() -> tuple[_Standing, _Attempt]:
+    def run() -> tuple[_Standing, Packed[_Attempt]]:
         start = begin(jnp.where(wanted, RUNNING, _WAITING))
         if saved is not None:
             start = select(saved.code == _WAITING, start, saved)
         new, attempt = _iterate(context, stage, limits, so_far, start)
         better = _better(context.problem, so_far, new)
-        return select(wanted, better, so_far), attempt
+        return select(wanted, better, so_far), packed(attempt)
 
     if context.unrolled:
         return run()
-    return if_any(wanted, partial(scheduled, run), lambda: (so_far, begin(_WAITING)))
+    skip = lambda: (so_far, packed(begin(_WAITING)))
+    return if_any(wanted, partial(scheduled, run), skip)
 
 
 def _first_stage(
@@ -369,27 +375,30 @@ def _first_stage(
     refused: Int[Array, ""],
     resume: Run | None,
     history: bool,
-) -> tuple[_Standing, _Attempt]:
+) -> tuple[_Standing, Packed[_Attempt], Int[Array, " 2"]]:
     y0, records = context.y0, None
     if resume is None:
         start, jacobians = _begin(context, stage.method, y0, refused), count()
     else:
-        start, jacobians = resume.attempts[0], resume.jacobians
+        start, jacobians = resume.attempts[0].unpacked(), resume.counts[1]
     if history:
         records = History(*[jnp.full(limits.budget, np.nan, y0.dtype)] * 2)
     nothing = _Standing(start.answer, start.code, count(), jacobians, records)
     standing, attempt = _iterate(context, stage, limits, nothing, start)
     best = standing.best
     best = best._replace(y=jnp.where(all_finite(best.value), best.y, y0))
-    return standing._replace(best=best), attempt
+    return standing._replace(best=best), packed(attempt), jnp.stack(attempt.culprit)
 
 
-def _finished(standing: _Standing, attempts: list[_Attempt], earlier: Any) -> Finished:
+def _finished(
+    standing: _Standing, attempts: list[Packed[_Attempt]], culprit: Array, earlier: Any
+) -> Finished:
     best, code, used, jacobians, records = standing
-    run = Run(tuple(attempts), used + earlier, jacobians)
+    counts = used + earlier, jacobians
+    run = Run(tuple(attempts), jnp.stack(counts), culprit)
     at_kink = code == SUCCESS_AT_KINK
     code = jnp.where(code == RUNNING, OUT_OF_STEPS, jnp.where(at_kink, SUCCESS, code))
-    return Finished(best, code, run, records, at_kink)
+    return Finished(best, code, run, *counts, records, at_kink)
 
 
 def drive(
@@ -410,10 +419,11 @@ def drive(
     budget = None if max_steps is None else max_steps + (resume is None)
     limits = _Limits(budget, observe)
     first = partial(_first_stage, context, stages[0], limits, refused, resume, history)
-    standing, attempt = first() if context.unrolled else scheduled(first)
+    standing, attempt, culprit = first() if context.unrolled else scheduled(first)
     attempts = [attempt]
     for index, stage in enumerate(stages[1:], 1):
-        saved = None if resume is None else resume.attempts[index]
+        saved = None if resume is None else resume.attempts[index].unpacked()
         standing, attempt = _fall_back(context, stage, limits, standing, saved)
         attempts.append(attempt)
-    return _finished(standing, attempts, 0 if resume is None else resume.evaluations)
+    earlier = 0 if resume is None else resume.counts[0]
+    return _finished(standing, attempts, culprit, earlier)

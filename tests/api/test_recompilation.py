@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import optsolve as ox
+from optsolve._api import entry_points
 
 TIMES = np.arange(6)
 
@@ -66,3 +67,38 @@ def test_a_derivative_rule_is_part_of_the_program():
         return ox.root_find(lambda y, _: line(y), ox.Newton(), 1.0).stats["num_steps"]
 
     assert steps(1.0) < 3 < steps(2.0)
+
+
+def cube(y, load):
+    return y**3 - jnp.asarray(load)
+
+
+def test_a_repeated_call_skips_its_checks_and_sees_its_own_arrays(monkeypatch):
+    one, eight = jnp.ones(2), 8 * jnp.ones(2)
+    solve = lambda y0, load: ox.root_find(cube, ox.Newton(), y0, load).value
+    # Which of the two is which cannot be learned from the first call.
+    np.testing.assert_allclose(solve(one, one), 1)
+    np.testing.assert_allclose(solve(one, eight), 2)
+    monkeypatch.delattr(entry_points, "prepare")
+    np.testing.assert_allclose(solve(eight, one), 1)
+    with pytest.raises(Exception, match="nonfinite_input"):
+        solve(one, one * np.nan)
+
+
+def test_a_repeated_call_sees_what_else_has_changed():
+    class Tensor:
+        def __array__(self, *_, **__):
+            return np.full(2, self.value)
+
+    one, load = jnp.ones(2), Tensor()
+    for load.value in (8.0, 27.0):
+        found = ox.root_find(cube, ox.Newton(), one, load).value
+        np.testing.assert_allclose(found**3, load.value)
+    within = lambda low: ox.root_find(cube, ox.Newton(), one, one, bounds=(low, 2.0))
+    assert within(one / 2).success
+    with pytest.raises(ValueError, match="crossed"):
+        within(3 * one)
+    for wide in (True, False):
+        with jax.enable_x64(wide):
+            found = ox.root_find(cube, ox.Newton(), 1.0, 8.0).value
+            assert found.dtype == (np.float64 if wide else np.float32)

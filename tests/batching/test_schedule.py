@@ -50,7 +50,7 @@ def test_an_accelerator_advances_all_lanes_together():
     assert "xla_cpu_small_call" not in lowered("cuda")
 
 
-@pytest.mark.parametrize(("size", "width"), [(3, 1), (256, 256)])
+@pytest.mark.parametrize(("size", "width"), [(3, 1), (512, 32)])
 def test_lanes_that_share_a_large_matrix_run_wide(size, width):
     jaxpr = jax.make_jaxpr(lambda w, y: jnp.tanh(w @ y))(np.eye(size), np.ones(size))
     assert schedule.tile_width(jaxpr.jaxpr, Level(1_000, (False, True))) == width

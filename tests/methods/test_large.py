@@ -10,7 +10,7 @@ import scipy.optimize
 import optsolve as ox
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
-SIZE = 60
+SIZE = 70
 
 
 def chain(y, load):
