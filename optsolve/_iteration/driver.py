@@ -211,9 +211,8 @@ class _Loop(NamedTuple):
             code=jnp.where(fine, after.attempt.code, carry.attempt.code),
             evaluations=bump(carry.attempt.evaluations, fine),
         )
-        return _Quick(
-            seen, fine, _Carry(attempt, bump(carry.jacobians, fine), after.history)
-        )
+        jacobians = jnp.where(fine, after.jacobians, carry.jacobians)
+        return _Quick(seen, fine, _Carry(attempt, jacobians, after.history))
 
     def quick_passes(self, carry: _Carry) -> _Quick:
         """Their own loop carries none of the state that they leave alone."""

@@ -88,3 +88,8 @@ def test_a_users_solver_gets_batching_bounds_failures_and_derivatives():
     assert success.tolist() == [True, True, True, False]
     np.testing.assert_allclose(values[:3], [0.1, 2, 6], 1e-9)
     np.testing.assert_allclose(slopes, [1, 1, 0, np.nan], 1e-8)
+
+
+def test_a_fixed_point_iteration_counts_no_jacobian():
+    stats = ox.fixed_point(lambda y, _: jnp.cos(y), ox.FixedPointIteration(), 1.0).stats
+    assert stats["num_jacobians"] == 0 < stats["num_steps"]
