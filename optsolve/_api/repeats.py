@@ -13,7 +13,7 @@ import jax
 from jaxtyping import PyTree
 
 from optsolve._api.arrays import as_array
-from optsolve._api.compilation import REMEMBERED, Call, split
+from optsolve._api.compilation import REMEMBERED, Call, Staged, split
 from optsolve._jax.closure import is_tracer
 
 
@@ -41,10 +41,18 @@ def _recall(*key: Any) -> _Earlier:
         return _Earlier()
 
 
+def _closed_over(call: Call) -> list[Any]:
+    is_staged = lambda x: isinstance(x, Staged)
+    parts = jax.tree.leaves(call.rest.combine(call.arrays), is_staged)
+    return jax.tree.leaves(list(filter(is_staged, parts)))
+
+
 def _with_indices(call: Call, given: list[Any]) -> Call | None:
+    """`None` unless it is clear which of the arrays in `call` were given."""
     index = {id(x): i for i, x in enumerate(given)}
-    untouched = len(index) == len(given) and index.keys() <= set(map(id, call.arrays))
-    if not untouched or any(map(is_tracer, call.arrays)):
+    untouched = index.keys() <= set(map(id, call.arrays))
+    twice = len(index) < len(given) or any(id(x) in index for x in _closed_over(call))
+    if twice or not untouched or any(map(is_tracer, call.arrays)):
         return None
     return call._replace(arrays=[index.get(id(x), x) for x in call.arrays])
 

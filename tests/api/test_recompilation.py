@@ -102,3 +102,10 @@ def test_a_repeated_call_sees_what_else_has_changed():
         with jax.enable_x64(wide):
             found = ox.root_find(cube, ox.Newton(), 1.0, 8.0).value
             assert found.dtype == (np.float64 if wide else np.float32)
+
+
+def test_an_array_that_is_closed_over_is_not_taken_for_an_argument():
+    eight = 8 * jnp.ones(2)
+    fn = lambda y, _: y**3 - eight
+    for start in (eight, 27 * jnp.ones(2), jnp.ones(2)):
+        np.testing.assert_allclose(ox.root_find(fn, ox.Newton(), start).value, 2)
