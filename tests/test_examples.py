@@ -162,6 +162,7 @@ def test_gaussian_process(printed_by):
         assert_allclose(found, [mean(at), slope], atol=2e-4)
 
 
+@pytest.mark.exhaustive
 def test_equilibrium_layer(printed_by):
     with jax.enable_x64(False):
         printed = printed_by(load("equilibrium_layer"))
@@ -198,6 +199,7 @@ def test_every_example_is_in_the_index():
     assert listed == {path.name for path in (ROOT / "examples").glob("*.py")}
 
 
+@pytest.mark.exhaustive
 def test_nonlinear_pde(printed_by):
     example = load("nonlinear_pde")
     printed = printed_by(example)

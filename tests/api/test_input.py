@@ -44,6 +44,7 @@ def test_a_complex_minimum():
     assert_allclose(ox.minimise(fn, ox.BFGS(), 0.5 + 0.5j).value, 1 + 2j)
 
 
+@pytest.mark.exhaustive
 def test_a_stock_network_is_fitted():
     network = eqx.nn.MLP("scalar", "scalar", 6, 1, jnp.tanh, key=jax.random.key(0))
     x = np.linspace(-1, 1, 4)

@@ -35,6 +35,7 @@ def eliminated(total):
     return np.append(value, total - value.sum()), EXPAND @ covariance @ EXPAND.T
 
 
+@pytest.mark.exhaustive
 def test_weights_that_sum_to_one():
     limits = np.array([[1, 1], [0, 0.9], [0, 2]])
     fits = jax.jit(jax.vmap(lambda limits: mixture(MEASURED, *limits)))(limits)

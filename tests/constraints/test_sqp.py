@@ -363,6 +363,7 @@ def test_mistakes(arguments, message):
         )
 
 
+@pytest.mark.exhaustive
 def test_an_objective_that_outgrows_any_penalty(standard_promotion):
     """Hock and Schittkowski's problem 56: a cubic, unbounded off its constraints."""
 

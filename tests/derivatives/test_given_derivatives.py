@@ -74,6 +74,7 @@ def test_many_unknowns_of_a_reverse_only_fixed_point():
     assert_allclose(jax.jit(jax.grad(total))(np.full(3_000, 0.5)), 2 / 3, 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_many_unknowns_of_a_minimum_with_a_custom_vjp():
     def total(p):
         fn = lambda y, p: _with_vjp(jnp.exp)(y).sum() - p @ y

@@ -66,7 +66,7 @@ def _band(y, load):
 
 
 @pytest.mark.parametrize("jacobian", [_band, ox.Sparse()], ids=["given", "detected"])
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 def test_both_passes_use_a_band(jacobian):
     """Far from the ends, `1.5 y + y^3 = load`. A dense Jacobian would be refused."""
 

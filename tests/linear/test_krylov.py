@@ -14,6 +14,7 @@ LAPLACIAN = scipy.linalg.toeplitz([-2.0, 1, 0, 0])
 METHODS = [lx.GMRES, lx.CG, lx.BiCGStab]
 
 
+@pytest.mark.exhaustive
 def test_cg_takes_a_preconditioner_of_either_sign():
     tag, solver = lx.negative_semidefinite_tag, lx.CG(1e-10, 1e-10)
 

@@ -156,7 +156,7 @@ def _right_or_flagged(found, matrices, vector, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 def test_a_singular_part_in_a_regular_whole(dtype):
     gaps = np.append(np.logspace(0, -20, 41), 0)
     entries = (np.linspace(1, 2, 6) * gaps[:, None] ** np.eye(6)[0]).astype(dtype)
@@ -230,6 +230,7 @@ def _positive(matrix):
     return lx.MatrixLinearOperator(matrix, lx.positive_semidefinite_tag)
 
 
+@pytest.mark.exhaustive
 def test_large_gaussian_densities_and_their_gradients_fit_in_memory():
     def low_rank(d, u, y):
         return _log_density(ox.LowRankUpdate(lx.DiagonalLinearOperator(d), u), y)

@@ -167,6 +167,7 @@ def test_fits_over_a_coarse_ode_solve_succeed(standard_promotion):
     assert fits.success.all(), ox.summary(fits)
 
 
+@pytest.mark.exhaustive
 def test_a_hinge_is_fitted_also_where_its_knee_is_a_data_point():
     x, random = np.linspace(0, 10, 21), np.random.default_rng(0)
     model = lambda x, p: p[0] + p[1] * jnp.maximum(x - p[2], 0)
