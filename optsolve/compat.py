@@ -100,7 +100,6 @@ def minimize(
     )
     out_of_steps = solution.result == RESULTS.nonlinear_max_steps_reached
     descent = solution.state.first_state().own
-    evaluations, jacobians = solution.state.counts
     return OptimizeResults(
         x=solution.value,
         success=solution.success,
@@ -108,7 +107,7 @@ def minimize(
         fun=solution.fun,
         jac=descent.point.derivative,
         hess_inv=descent.line.memory,
-        nfev=evaluations,
-        njev=jacobians,
+        nfev=solution.state.evaluations,
+        njev=solution.state.jacobians,
         nit=descent.progress.searches,
     )

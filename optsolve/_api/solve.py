@@ -151,9 +151,8 @@ def _nothing_to_solve(problem: Problem, y0: Vector) -> Finished:
     evidence = Evidence(0.0, spurious=left, exhausted=True)
     evidence = evidence.refusing(jnp.asarray(problem.size > 0), RESULTS.no_data)
     code = judge(evidence.refusing(~all_finite(value), RESULTS.nonfinite_input))
-    counts = count(1), count()
-    run = Run((), jnp.stack(counts), jnp.stack(NO_CULPRIT))
-    return Finished(Answer(y0, value, extras), code, run, *counts, None)
+    run = Run((), count(1), count(), jnp.stack(NO_CULPRIT))
+    return Finished(Answer(y0, value, extras), code, run, None)
 
 
 def _check_resumable(resume: Any, fresh: Any) -> None:
@@ -243,13 +242,13 @@ def solve(
         finished, multipliers = _nothing_to_solve(problem, y0), no_multipliers(problem)
     else:
         finished, multipliers = _iterate(statement, settings, problem, y0, refused)
-    answer, code, run, evaluations, jacobians, history, _ = finished
+    answer, code, run, history, _ = finished
     limit = settings.max_steps
     stats = {
-        "num_steps": jnp.maximum(evaluations - 1, 0),
+        "num_steps": jnp.maximum(run.evaluations - 1, 0),
         "max_steps": None if limit is None else count(limit),
-        "num_evaluations": evaluations,
-        "num_jacobians": jacobians,
+        "num_evaluations": run.evaluations,
+        "num_jacobians": run.jacobians,
     }
     value = statement.whole(problem.layout.unflatten(answer.y))
     fun, aux = rebuild_outputs(answer.value, answer.extras)

@@ -76,13 +76,13 @@ def if_any(pred: Bool[Array, ""], compute: Callable[[], T], skip: Callable[[], T
 
 def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute() if pred else otherwise`. A batch skips it if no lane wants it."""
-    chosen = lambda: select(_in_branch_p.bind(pred), compute(), otherwise)
+    chosen = lambda: select(each_lane(pred), compute(), otherwise)
     return if_any(pred, chosen, lambda: otherwise)
 
 
 def unless(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`when(~pred, ...)`, for a `compute` that is the rule and not the exception."""
-    chosen = lambda: select(_in_branch_p.bind(~pred), compute(), otherwise)
+    chosen = lambda: select(each_lane(~pred), compute(), otherwise)
     axes = varying_axes(pred)
     branches = (lambda f=f: vary(f(), axes) for f in (lambda: otherwise, chosen))
     return lax.cond(~any_lane(~pred), *branches)

@@ -59,7 +59,9 @@ class Run(NamedTuple):
     """Everything needed to resume a solve."""
 
     attempts: tuple[Packed[_Attempt], ...]
-    counts: Int[Array, " 2"]  # of evaluations and Jacobians
+    evaluations: Int[Array, ""]
+    jacobians: Int[Array, ""]
+    # Apart from the attempts, so that raising an error keeps none of them alive.
     culprit: Int[Array, " 2"]
 
     def first_state(self) -> Any:
@@ -70,8 +72,6 @@ class Finished(NamedTuple):
     answer: Answer
     code: Int[Array, ""]
     run: Run
-    evaluations: Int[Array, ""]
-    jacobians: Int[Array, ""]
     history: History | None
     at_kink: Any = False
 
@@ -379,7 +379,7 @@ def _first_stage(
     if resume is None:
         start, jacobians = _begin(context, stage.method, y0, refused), count()
     else:
-        start, jacobians = resume.attempts[0].unpacked(), resume.counts[1]
+        start, jacobians = resume.attempts[0].unpacked(), resume.jacobians
     if history:
         records = History(*[jnp.full(limits.budget, np.nan, y0.dtype)] * 2)
     nothing = _Standing(start.answer, start.code, count(), jacobians, records)
@@ -393,11 +393,10 @@ def _finished(
     standing: _Standing, attempts: list[Packed[_Attempt]], culprit: Array, earlier: Any
 ) -> Finished:
     best, code, used, jacobians, records = standing
-    counts = used + earlier, jacobians
-    run = Run(tuple(attempts), jnp.stack(counts), culprit)
+    run = Run(tuple(attempts), used + earlier, jacobians, culprit)
     at_kink = code == SUCCESS_AT_KINK
     code = jnp.where(code == RUNNING, OUT_OF_STEPS, jnp.where(at_kink, SUCCESS, code))
-    return Finished(best, code, run, *counts, records, at_kink)
+    return Finished(best, code, run, records, at_kink)
 
 
 def drive(
@@ -424,5 +423,5 @@ def drive(
         saved = None if resume is None else resume.attempts[index].unpacked()
         standing, attempt = _fall_back(context, stage, limits, standing, saved)
         attempts.append(attempt)
-    earlier = 0 if resume is None else resume.counts[0]
+    earlier = 0 if resume is None else resume.evaluations
     return _finished(standing, attempts, culprit, earlier)
