@@ -25,7 +25,7 @@ from optsolve._api.unknowns import (
 from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._jax.modes import forward_variant
-from optsolve._jax.powers import with_finite_slopes
+from optsolve._jax.powers import with_powers_of_zero
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
@@ -206,7 +206,7 @@ def _trace(statement: Statement, layout: Layout, y0: Vector) -> _Traced:
         return layout.flatten(out) - y, extras
 
     traced = trace(function, y0)
-    traced = dataclasses.replace(traced, jaxpr=with_finite_slopes(traced.jaxpr))
+    traced = dataclasses.replace(traced, jaxpr=with_powers_of_zero(traced.jaxpr))
     outputs, rebuild = found
 
     def rebuild_outputs(value: Array, extras: list[Array]) -> tuple[PyTree, PyTree]:

@@ -1,10 +1,16 @@
-"""Giving a fractional power of zero a finite slope.
+"""Differentiating a power whose base is zero and stays zero.
 
-The slope of `x**h` at `x = 0` is infinite for `h < 1`. In a Hill curve with a zero
-dose, `x` is `dose / c`, and the chain rule multiplies that slope by zero, which gives
-NaN. A slope that is only huge gives the right zero, in every mode and to every order.
+The slope of `x**h` at `x = 0` is infinite for `h < 1`, and so is a higher derivative
+for any fractional `h`. In a Hill curve with a zero dose, `x` is `dose / c`, which no
+change in `c` moves. The derivative in `c` is then zero, but the chain rule multiplies
+the infinite slope by that zero and gives NaN.
+
+So in the derivatives of a power, and of the products and quotients that lead to its
+base, a factor of exactly zero wins. Every other number is JAX's own. Where the base
+does move, the slope stays infinite.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,61 +21,102 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from optsolve._jax.jaxprs import CONTROL_FLOW, rewrite
+from optsolve._jax.manual_axes import vary_together
 
 
-@jax.custom_jvp
-def _power(x: Array, h: Array) -> Array:
-    return lax.pow(x, h)
+def _zero_wins(a: Array, b: Array) -> Array:
+    return jnp.where((a == 0) | (b == 0), 0, a * b)
 
 
-def _log_of_size(x: Array) -> Array:
-    return jnp.log(jnp.where(x == 0, 1, jnp.abs(x)))
+def _times(a: Array, b: Array) -> Array:
+    """`a * b`, but zero times infinity is zero. It is a primitive because it looks at
+    its operands and must still count as linear in each."""
+    return _times_p.bind(*vary_together((a, b)))
 
 
-@jax.custom_jvp
-def _power_by_log(x: Array, h: Array) -> Array:
-    """Several times quicker where the logarithm is needed anyway."""
-    size = jnp.where(x == 0, jnp.where(h > 0, 0, np.inf), jnp.exp(h * _log_of_size(x)))
-    sign = jnp.where(
-        h / 2 == jnp.floor(h / 2), 1, jnp.where(h == jnp.floor(h), -1, np.nan)
+def _transpose(cotangent: Any, a: Any, b: Any) -> list[Any]:
+    if type(cotangent) is ad.Zero:
+        return [None, None]
+    if ad.is_undefined_primal(a):
+        return [_times(cotangent, b), None]
+    return [None, _times(a, cotangent)]
+
+
+def _batch(axis: Any, args: Any, dims: Any) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _times(*args), None
+    front = partial(
+        batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
     )
-    return jnp.where(h == 0, 1, jnp.where(x < 0, sign, 1) * size)
+    return _times(*map(front, args, dims)), 0
 
 
-def _jvp(power: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (x, h), (dx, dh), out = primals, tangents, power(*primals)
-    terms, fixed_exponent = [], isinstance(dh, SymbolicZero)
-    if not isinstance(dx, SymbolicZero):
-        infinite = (x == 0) & (h < 1)
-        huge = float(jnp.finfo(x.dtype).max) ** 0.25  # its square does not overflow
-        if fixed_exponent:
-            slope = power(jnp.where(infinite, 1, x), h - 1)
-        else:
-            slope = _power_by_log(x, jnp.where(infinite, 1, h - 1))
-        terms.append(dx * (h * jnp.where(infinite, huge, slope)))
-    if not fixed_exponent:
-        terms.append(dh * (out * jnp.where(x < 0, np.nan, _log_of_size(x))))
-    return out, sum(terms[1:], terms[0])
+_times_p = core.Primitive("optsolve_times")
+_times_p.def_impl(_zero_wins)
+_times_p.def_abstract_eval(lambda a, b: a.update(weak_type=False))
+mlir.register_lowering(_times_p, mlir.lower_fun(_zero_wins, multiple_results=False))
+ad.defjvp(_times_p, lambda da, a, b: _times(da, b), lambda db, a, b: _times(a, db))
+ad.primitive_transposes[_times_p] = _transpose
+batching.fancy_primitive_batchers[_times_p] = _batch
+
+Slope = Callable[[Array, Array, Array], Array]  # from both operands and the result
 
 
-for _each in (_power, _power_by_log):
-    _each.defjvp(partial(_jvp, _each), symbolic_zeros=True)
+def _with_slopes(operation: Callable[..., Array], *slopes: Slope) -> Any:
+    """`operation`, with a partial derivative in each operand that a zero overrules."""
+    function = jax.custom_jvp(operation)
+
+    @partial(function.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        out = function(*primals)
+        first, *rest = [
+            _times(tangent, slope(*primals, out))
+            for tangent, slope in zip(tangents, slopes, strict=True)
+            if not isinstance(tangent, SymbolicZero)
+        ]
+        return out, sum(rest, first)
+
+    return function
 
 
-def _replace(eqn: Any) -> core.JaxprEqn:
-    if eqn.primitive is not lax.pow_p:
-        return eqn
-    base, exponent = eqn.invars
-    real = all(jnp.issubdtype(v.aval.dtype, np.floating) for v in eqn.invars)
-    if not real or (isinstance(exponent, core.Literal) and exponent.val >= 1):
-        return eqn
-    power = jax.make_jaxpr(lambda *xs: _power(*jnp.broadcast_arrays(*xs)))
-    params = {"call_jaxpr": power(base.aval, exponent.aval)}
-    return eqn.replace(primitive=primitives.closed_call_p, params=params)
+_product = _with_slopes(lambda a, b: a * b, lambda a, b, _: b, lambda a, b, _: a)
+_quotient = _with_slopes(
+    lambda a, b: a / b, lambda a, b, _: 1 / b, lambda a, b, out: -_quotient(out, b)
+)
+_power = _with_slopes(
+    lambda x, h: x**h,
+    lambda x, h, _: _times(h, _power(x, h - 1)),
+    lambda x, h, out: _times(out, jnp.log(jnp.where(x == 0, 1, x))),
+)
+_RULES = {lax.mul_p: _product, lax.div_p: _quotient, lax.pow_p: _power}
 
 
-def with_finite_slopes(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    return rewrite(closed, _replace, lambda eqn: eqn.primitive.name in CONTROL_FLOW)
+def _is_real(eqn: Any) -> bool:
+    dtypes = {v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}
+    return len(dtypes) == 1 and jnp.issubdtype(dtypes.pop(), np.floating)
+
+
+def _replaced(eqn: Any) -> core.JaxprEqn:
+    apply = lambda *xs: _RULES[eqn.primitive](*jnp.broadcast_arrays(*xs))
+    call = jax.make_jaxpr(apply)(*(v.aval for v in eqn.invars))
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": call})
+
+
+def _rewrite_powers(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    bases, eqns = set(), []  # `bases` are those of powers, and what they are made from
+    for eqn in reversed(jaxpr.eqns):
+        is_power = eqn.primitive is lax.pow_p and _is_real(eqn)
+        in_base = any(id(v) in bases for v in eqn.outvars)
+        bases.update(map(id, eqn.invars if in_base else eqn.invars[:is_power]))
+        wanted = is_power or in_base and eqn.primitive in _RULES and _is_real(eqn)
+        eqns.append(_replaced(eqn) if wanted else eqn)
+    return jaxpr.replace(eqns=eqns[::-1]) if bases else jaxpr
+
+
+def with_powers_of_zero(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
+    return rewrite(closed, enters=enters, finish=_rewrite_powers)

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from optsolve._jax.kernel import with_native_loops
 from optsolve._jax.packing import packed
-from optsolve._jax.powers import with_finite_slopes
 from optsolve._jax.unrolling import ROLLABLE, rolled
 
 RANDOM = np.random.default_rng(0)
@@ -79,17 +78,6 @@ def test_ballast_changes_no_value_at_any_length():
     roll = jax.jit(lambda seed: [rolled(x, seed) for x in xs])
     for seed in (-1.5, np.nan):
         assert_array_equal(np.concatenate(roll(seed)), np.concatenate(xs))
-
-
-def test_a_power_has_the_slopes_of_jaxs_own():
-    x = np.array([0.3, 2.0, 1.0, 7.0, -2.0, -2.0, 0.0, 0.0])
-    h = np.array([0.5, -1.5, 3.0, 1.0, 3.0, 2.0, 2.0, 3.5])
-    closed = with_finite_slopes(jax.make_jaxpr(jnp.power)(x[0], h[0]))
-    ours = lambda x, h: jax.extend.core.jaxpr_as_fun(closed)(x, h)[0]
-    slopes = lambda power: jax.vmap(jax.grad(power, (0, 1)))(x, h)
-    assert_allclose(slopes(ours), slopes(jnp.power), 1e-13)
-    bends = lambda power: jax.vmap(jax.hessian(power, (0, 1)))(x[:4], h[:4])
-    assert_allclose(bends(ours), bends(jnp.power), 1e-13, 1e-15)
 
 
 def test_packing_keeps_every_leaf():

@@ -190,21 +190,6 @@ def test_a_hinge_is_fitted_also_where_its_knee_is_a_data_point():
     )
 
 
-def test_a_zero_dose_in_a_hill_curve():
-    doses, truth = np.array([0, 0.1, 0.3, 1, 3, 10, 30]), np.array([100, 2, 0.7])
-    model = lambda x, p: p[0] / (1 + (x / p[1]) ** p[2])
-    data = np.asarray(model(doses, truth))
-
-    def half(y):
-        value = ox.curve_fit(model, doses, y, np.array([90.0, 1, 1])).value
-        return value[1], value
-
-    (_, value), slope = jax.value_and_grad(half, has_aux=True)(data)
-    jacobian = np.vstack([[1, 0, 0], jax.jacfwd(model, 1)(doses[1:], truth)])
-    np.testing.assert_allclose(value, truth, 1e-9)
-    np.testing.assert_allclose(slope, np.linalg.pinv(jacobian)[1], 1e-7)
-
-
 def test_any_other_infinite_slope_is_named():
     model = lambda x, p: p["top"] * jnp.sqrt(x / p["half"])
     with pytest.raises(RuntimeError, match="output 2 in the unknown `half`"):

@@ -330,6 +330,7 @@ RULES: dict[str, Rule] = {
     "dot_general": _dot_general,
     "fft": _fft,
     "mul": _multiply,
+    "optsolve_times": _multiply,
     "pad": _rearrangement(lambda p, x, v: indexing.pad(x, v, p["padding_config"])),
     "reshape": _reshape,
     "rev": _rearrangement(lambda p, x: np.flip(x, p["dimensions"])),
