@@ -22,6 +22,7 @@ nav:
   - Benchmarks: benchmarks.md
   - API: api.md
   - Architecture: architecture.md
+  - Changelog: changelog.md
 validation:
   anchors: warn
 markdown_extensions:

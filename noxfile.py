@@ -11,7 +11,7 @@ PYTHONS = ["3.11", "3.13"]  # with JAX 0.10 and the newest JAX
 CORE_TESTS = [
     "tests/batching",
     "tests/jaxprs/test_any_function.py",
-    "tests/jaxprs/test_vectorise.py",
+    "tests/xla/test_vectorise.py",
     "tests/linear/test_primitive.py",
     "tests/derivatives/test_transformations.py",
     "tests/methods/test_contract.py",
@@ -19,6 +19,7 @@ CORE_TESTS = [
 ]
 SMOKE_TESTS = ["tests/batching", "tests/api/test_recompilation.py"]
 SMOKE_TESTS += ["tests/test_docs.py::test_page[README.md]"]
+PLAIN_TESTS = ["tests/batching", "tests/methods/test_certificate.py"]
 OPTIMISED = {"XLA_FLAGS": ""}  # see tests/conftest.py
 
 nox.options.sessions = ["lint", "types", "docs", "tests"]
@@ -31,19 +32,25 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "-n", "auto", *session.posargs)
 
 
-@nox.session
-def exhaustive(session: nox.Session) -> None:
+@nox.session(python=PYTHONS[-1])
+def slow(session: nox.Session) -> None:
     """The cases that `tests` leaves out."""
     session.install("-e", ".[test]")
-    session.run("pytest", "-n", "auto", "-m", "exhaustive", *session.posargs)
+    session.run("pytest", "-n", "auto", "-m", "slow", *session.posargs)
 
 
 @nox.session(python=PYTHONS)
 def core(session: nox.Session) -> None:
-    """The core tests with XLA's optimisations on. Each Python takes its own sample."""
+    """The core tests with XLA's optimisations on."""
     session.install("-e", ".[test]")
-    sample = f"--sample={1 + PYTHONS.index(str(session.python))}"
-    session.run("pytest", "-n", "auto", sample, *CORE_TESTS, env=OPTIMISED)
+    session.run("pytest", "-n", "auto", "-m", "", *CORE_TESTS, env=OPTIMISED)
+
+
+@nox.session(python=PYTHONS[-1])
+def plain(session: nox.Session) -> None:
+    """Some tests without the rewrites for speed, or those that are named."""
+    session.install("-e", ".[test]")
+    session.run("pytest", "-n", "auto", "--plain-xla", *session.posargs or PLAIN_TESTS)
 
 
 @nox.session(python=PYTHONS[-1])

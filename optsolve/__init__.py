@@ -9,7 +9,14 @@ from optsolve._api.norms import max_norm, rms_norm, two_norm
 from optsolve._api.quadratic_program import quadratic_program
 from optsolve._api.slogdet import slogdet
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._iteration.stepping import AbstractSolver
+from optsolve._fits.curve_fit import curve_fit
+from optsolve._fits.fit import Fit
+from optsolve._fits.global_fit import global_fit
+from optsolve._fits.group import group
+from optsolve._fits.likelihood_fit import likelihood_fit
+from optsolve._fits.mixed.fit import MixedFit
+from optsolve._fits.mixed.mixed_fit import mixed_fit
+from optsolve._fits.summary import summary
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
 from optsolve._linear.qr import QR
@@ -48,19 +55,12 @@ from optsolve._methods.multistart import Multistart
 from optsolve._methods.nelder_mead import NelderMead
 from optsolve._methods.newton import Broyden, Chord, Newton
 from optsolve._methods.quasi_newton import BFGS, DFP, LBFGS
-from optsolve._methods.sqp import SQP
+from optsolve._methods.sequential.sqp import SQP
+from optsolve._methods.stepping import AbstractSolver
 from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.compression import Sparse
 from optsolve._problem.problem import Point
 from optsolve._solution import RESULTS, Solution
-from optsolve._statistics.curve_fit import curve_fit
-from optsolve._statistics.fit import Fit
-from optsolve._statistics.global_fit import global_fit
-from optsolve._statistics.group import group
-from optsolve._statistics.likelihood_fit import likelihood_fit
-from optsolve._statistics.mixed.fit import MixedFit
-from optsolve._statistics.mixed.mixed_fit import mixed_fit
-from optsolve._statistics.summary import summary
 
 __version__ = "0.1.0"
 

@@ -33,7 +33,8 @@ class RESULTS(eqx.Enumeration):
     )
     breakdown = (
         "The matrix lacks a property that the solver needs, such as definiteness. In a "
-        "linear solve, check the operator's tags or use another solver. In "
+        "linear solve, check that the operator's tags are true and that any `state` is "
+        "this operator's, or use another solver. In "
         "`quadratic_program`, `P` is not convex: check its sign, or use `minimise`."
     )
     stagnation = (

@@ -66,7 +66,7 @@ def minimize(
         args: A tuple of further arguments for `fun`.
         method: `"BFGS"`, in any case.
         tol: The relative and absolute tolerance on `x`. 1e-5 by default.
-        options: `"maxiter"`, the most evaluations after the first (by default no
+        options: `"maxiter"`, the most points to try after the first (by default no
             limit), and `"norm"`, a function that measures the error (`max_norm`).
     """
     if not isinstance(method, str) or method.lower() != "bfgs":
@@ -99,15 +99,16 @@ def minimize(
         throw=False,
     )
     out_of_steps = solution.result == RESULTS.nonlinear_max_steps_reached
-    descent = solution.state.first_state().own
+    run = solution.state.run.unpacked()
+    [(here, line, _)] = run.slots
     return OptimizeResults(
         x=solution.value,
         success=solution.success,
         status=jnp.select([solution.success, out_of_steps], [0, 1], 3),
         fun=solution.fun,
-        jac=descent.point.derivative,
-        hess_inv=descent.line.memory,
-        nfev=solution.state.evaluations,
-        njev=solution.state.jacobians,
-        nit=descent.progress.searches,
+        jac=here.gradient,
+        hess_inv=line.memory,
+        nfev=run.evaluations,
+        njev=run.jacobians,
+        nit=line.searches,
     )

@@ -1,6 +1,7 @@
-import collections
 import gc
 import os
+import sys
+import types
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,23 +27,21 @@ gc.set_threshold(100_000)  # tracing makes many objects, and few of them are gar
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--sample", type=int, default=0, help="which cases of a `sampled` test to run"
+        "--plain-xla", action="store_true", help="leave out the rewrites for speed"
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """Each case compiles its own programs, so `sampled(n)` leaves one in `n` quick."""
-    cases = collections.defaultdict(list)
-    for item in items:
-        if not item.get_closest_marker("exhaustive"):
-            cases[item.path, item.originalname].append(item)
-    for group in cases.values():
-        if marker := group[0].get_closest_marker("sampled"):
-            every = min(marker.args[0], len(group))
-            for index, item in enumerate(group):
-                if (index - config.getoption("sample")) % every:
-                    item.add_marker(pytest.mark.exhaustive)
+def pytest_configure(config):
+    if config.getoption("plain_xla"):
+        assert "optsolve" not in sys.modules
+        plain = sys.modules["optsolve._xla"] = types.ModuleType("optsolve._xla")
+        plain.once, plain.rolled = lambda tree: tree, lambda x, seed: x
+        plain.at_identity = plain.with_native_loops = lambda f, *args: f(*args)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The rewrites' own tests have nothing to test without them."""
+    return config.getoption("plain_xla") and collection_path.name == "xla" or None
 
 
 @pytest.fixture

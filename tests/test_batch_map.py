@@ -53,7 +53,7 @@ def test_every_device_takes_its_share():
     }
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_padding_neither_raises_nor_counts_among_the_failures():
     xs = np.arange(1.0, 12.0)
     solutions = batch_map(square_root, xs, chunk_size=4)
@@ -97,7 +97,7 @@ def test_it_composes_with_other_transformations():
     assert_array_equal(nested, table**2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_fit_over_an_ode_solve_can_be_an_item():
     def rate_for(observed, start):
         def miss(rate, _):
@@ -138,7 +138,6 @@ def test_a_gradient_holds_one_chunk_of_intermediates():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.sampled(2)
 def test_a_sharded_batch_is_not_gathered(kind):
     mesh = mesh_of(kind)
     xs = jax.device_put(np.arange(1.0, 11.0), NamedSharding(mesh, P(("a", "b"))))

@@ -26,7 +26,6 @@ def robertson(t, y, args):
     [RootFinder(optsolve.Newton()), with_controller_tolerances(optsolve.Chord())],
     ids=["newton", "chord"],
 )
-@pytest.mark.sampled(2)
 def test_robertson_through_kvaerno5_matches_radau(finder):
     times = np.logspace(-3, 5, 9)
     expected = scipy.integrate.solve_ivp(
@@ -53,7 +52,7 @@ def test_robertson_through_kvaerno5_matches_radau(finder):
     assert solution.stats["num_steps"] < 600
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_implicit_stepper_is_differentiable_under_vmap():
     def final(rate):
         finder = with_controller_tolerances(optsolve.Chord())
@@ -95,7 +94,7 @@ def test_a_fixed_step_is_solved_from_afar_or_flagged():
 
 
 @pytest.mark.parametrize("solver", [optsolve.Newton(), optsolve.Chandrupatla()])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_event_is_located_and_differentiated(solver):
     def landing_time(height):
         conditions = [lambda t, y, args, **_: y[1] + 100, lambda t, y, args, **_: y[0]]
@@ -244,7 +243,7 @@ def test_steady_state_has_derivatives_of_every_order():
     assert_allclose(jax.jit(both)(4.0), [1 / 4, -1 / 32], rtol=1e-9)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_steady_state_in_float32_on_two_devices():
     mesh = jax.sharding.Mesh(jax.devices(), "i")
     slope = jax.vmap(jax.value_and_grad(lambda p: positive_root(p).value))
@@ -286,3 +285,16 @@ def test_a_failure_raises_under_jit_of_grad():
 def test_mistakes_are_named(field, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         steady_state(field, 1.0, **keywords)
+
+
+def test_an_oscillation_has_no_steady_state_to_differentiate():
+    def rest(damping):
+        field = lambda t, y, _: jnp.stack(
+            [y[1], damping * (1 - y[0] ** 2) * y[1] - y[0]]
+        )
+        found = steady_state(field, jnp.array([0.5, 0.0]), max_steps=400, throw=False)
+        return found.value.sum(), found.success
+
+    slopes, success = jax.vmap(jax.grad(rest, has_aux=True))(jnp.array([1.0, -1.0]))
+    assert success.tolist() == [False, True]
+    np.testing.assert_allclose(slopes, [np.nan, 0], atol=1e-9)

@@ -21,8 +21,13 @@ def jax_defaults(standard_promotion):
     jax.config.update("jax_enable_x64", True)
 
 
+def as_case(page):
+    marks = [] if page.name == "README.md" else [pytest.mark.slow]
+    return pytest.param(page, id=page.name, marks=marks)
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [as_case(p) for p in PAGES if BLOCK.search(p.read_text())]
 )
 def test_page(page, capsys, jax_defaults, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

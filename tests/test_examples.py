@@ -42,7 +42,7 @@ def printed_by(capsys):
     return run
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_fit_population(printed_by):
     printed = printed_by(load("fit_population"))
     assert printed["Converged"] == 1_000
@@ -53,7 +53,7 @@ def test_fit_population(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_dosing_schedule(printed_by):
     printed = printed_by(load("dosing_schedule"))
     assert printed["Converged"] == 200
@@ -63,7 +63,7 @@ def test_dosing_schedule(printed_by):
     assert_allclose(slope, printed["The same by finite differences"], rtol=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_dispatch_layer(printed_by):
     printed = printed_by(load("dispatch_layer"))
     assert printed["Infeasible hours"] == 8
@@ -71,14 +71,14 @@ def test_dispatch_layer(printed_by):
     assert_allclose(found, [1, 2, 3, 1.5, 1.2], rtol=0.02)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_hierarchical_fit(printed_by):
     printed = printed_by(load("hierarchical_fit"))
     found = [printed[name] for name in ("Clearance", "Volume", "Absorption")]
     assert_allclose(found, [4, 30, 1.2], rtol=0.07)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_hierarchical_gradient_matches_finite_differences():
     example = load("hierarchical_fit")
     observed = example.simulate()[:6]
@@ -93,7 +93,7 @@ def test_hierarchical_gradient_matches_finite_differences():
     assert_allclose(misfit(x)[1], np.array(differences) / 2e-4, rtol=1e-4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_processes_give_the_single_process_fits_and_gradient():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "examples" / "distributed_fit.py"]
@@ -136,7 +136,7 @@ def test_optimal_transport(printed_by):
         )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_gaussian_process(printed_by):
     example = load("gaussian_process")
     printed, (x, y) = printed_by(example), example.simulate()
@@ -162,7 +162,7 @@ def test_gaussian_process(printed_by):
         assert_allclose(found, [mean(at), slope], atol=2e-4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_equilibrium_layer(printed_by):
     with jax.enable_x64(False):
         printed = printed_by(load("equilibrium_layer"))
@@ -171,7 +171,7 @@ def test_equilibrium_layer(printed_by):
     assert printed["Accuracy on the rest"] > 95
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_equilibrium_layer_has_finite_gradients_from_any_key():
     example = load("equilibrium_layer")
     data, optimiser = example.simulate(), example.optax.adam(1e-2)
@@ -199,7 +199,7 @@ def test_every_example_is_in_the_index():
     assert listed == {path.name for path in (ROOT / "examples").glob("*.py")}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_nonlinear_pde(printed_by):
     example = load("nonlinear_pde")
     printed = printed_by(example)

@@ -57,7 +57,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_a_batch_of_gradients(job):
     with jax.enable_x64(False):
         gradient = jax.grad(lambda p: JOBS[job](p).sum())

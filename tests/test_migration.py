@@ -121,7 +121,7 @@ def test_every_concrete_solver_has_a_program():
 
 @both
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_a_program_gives_the_known_answer(optx, name):
     solution, expected = PROGRAMS[name](optx)
     assert solution.result == optx.RESULTS.successful
@@ -190,7 +190,7 @@ def test_conjugate_gradient_formulas(name, textbook, their_sign):
     ],
     ids=["implicit", "checkpointed"],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_adjoints_tags_and_aux(optx, adjoint):
     def root(p):
         solution = optx.root_find(
@@ -245,7 +245,6 @@ def test_minimize(optx):
 
 
 @both
-@pytest.mark.sampled(2)
 def test_minimize_reports_its_limit(optx):
     options = {"maxiter": 5, "norm": optx.two_norm}
     result = optx.compat.minimize(
@@ -257,7 +256,7 @@ def test_minimize_reports_its_limit(optx):
     assert_allclose(result.jac, jax.grad(rosenbrock)(result.x, 1, 100))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_minimize_under_transformations():
     def second(a):
         result = optsolve.compat.minimize(

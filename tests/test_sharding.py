@@ -108,7 +108,7 @@ ENTRY_POINTS = ["root_find", "fixed_point", "least_squares", "minimise", "linear
         ("CG", "shard_map"),
     ],
 )
-@pytest.mark.sampled(15)
+@pytest.mark.slow
 def test_value_and_gradient(name, style):
     lane = lambda w, p: SOLVES[name](w * p).value.mean()
     shared, own, values = _sharded_gradient(lane, style, PS)
@@ -119,7 +119,6 @@ def test_value_and_gradient(name, style):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", ["root_find", "linear_solve"])
-@pytest.mark.sampled(6)
 def test_a_device_whose_solves_all_fail_is_masked_out(name, style):
     def lane(w, p):
         if name == "root_find":
@@ -137,7 +136,7 @@ def test_a_device_whose_solves_all_fail_is_masked_out(name, style):
 
 
 @pytest.mark.parametrize("solver", [None, GMRES], ids=["dense", "Krylov"])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_function_closes_over_a_weight_that_devices_share(solver):
     def lane(w, p):
         fn = lambda y, _: (y / w) ** 2 - p**2
@@ -149,7 +148,6 @@ def test_a_function_closes_over_a_weight_that_devices_share(solver):
 
 
 @pytest.mark.parametrize("style", ["automatic", "explicit"])
-@pytest.mark.sampled(2)
 def test_a_failure_on_one_device_raises(style):
     batch = jax.jit(jax.vmap(lambda p: SOLVES["root_find"](p).value))
     message = "1 of 6 solves failed, the first at index 4"
@@ -159,7 +157,6 @@ def test_a_failure_on_one_device_raises(style):
 
 
 @pytest.mark.parametrize("name", ["root_find", "linear_solve"])
-@pytest.mark.sampled(2)
 def test_one_solve_on_each_device_differentiated_inside(name):
     mesh = _mesh("shard_map")
     cube = lambda p: SOLVES[name](p[0]).value.mean() ** 3
@@ -169,7 +166,6 @@ def test_one_solve_on_each_device_differentiated_inside(name):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.sampled(2)
 def test_one_fit_to_sharded_data(style):
     mesh = _mesh(style)
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,9 @@ PACKAGE = Path(optsolve.__file__).parent
 TOP = ["__init__", "compat", "diffrax", "plot"]
 LAYERS = [
     *TOP,
-    *["_statistics", "_api", "_derivatives", "_methods", "_iteration", "_models"],
-    *["_problem", "_linear", "_batching", "_jax", "_solution", "_extras"],
+    *["_fits", "_api", "_derivatives", "_driver", "_certificate", "_methods"],
+    *["_models", "_programmes", "_problem", "_linear", "_batching", "_xla", "_jax"],
+    *["_solution", "_extras"],
 ]
 
 
@@ -34,6 +36,20 @@ def imports():
 def test_imports_point_down():
     inside = [(a, b.split(".")[1]) for a, b in imports() if b.startswith("optsolve.")]
     assert [(a, b) for a, b in inside if LAYERS.index(b) < LAYERS.index(a)] == []
+
+
+def test_no_function_of_the_core_has_over_eighteen_locals():
+    def functions(code):
+        inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+        return [code, *(x for each in inner for x in functions(each))]
+
+    core = LAYERS[LAYERS.index("_derivatives") : LAYERS.index("_jax")]
+    paths = [path for layer in core for path in (PACKAGE / layer).rglob("*.py")]
+    found = [
+        x for path in paths for x in functions(compile(path.read_text(), path, "exec"))
+    ]
+    assert len(found) > 500
+    assert [x for x in found if len({*x.co_varnames, *x.co_cellvars}) > 18] == []
 
 
 def test_no_private_or_peer_imports():

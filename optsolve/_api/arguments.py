@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 
 from optsolve._api.unknowns import refuse_a_pair_for_each, spread_over, with_every_key
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._iteration.method import Solver
 from optsolve._jax.closure import is_tracer
+from optsolve._methods.method import Solver
 from optsolve._problem.compression import Sparse
 from optsolve._problem.layout import is_complex
 from optsolve._problem.losses import LOSSES

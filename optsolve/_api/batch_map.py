@@ -20,7 +20,7 @@ from jaxtyping import Array, PyTree
 from optsolve._api.arrays import as_arrays
 from optsolve._batching.errors import check_p
 from optsolve._batching.levels import THREADED
-from optsolve._iteration.reporting import ProgressBar
+from optsolve._driver.reporting import ProgressBar
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import evaluate
 

@@ -27,8 +27,8 @@ from optsolve._api.repeats import skipping_repeated_checks
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._iteration.method import Solver
 from optsolve._methods.external import External
+from optsolve._methods.method import Solver
 from optsolve._problem.optimality import Kind
 from optsolve._solution import Solution
 
@@ -161,7 +161,7 @@ def root_find(
         jacobian: `"auto"`, `"fwd"`, `"bwd"`, `Sparse()`, or a function of `(y, args)`
             that returns a matrix or a Lineax operator.
         has_aux: Whether `fn` returns a pair `(output, aux)`.
-        max_steps: The most evaluations after the first, or `None` for no limit.
+        max_steps: The most points to try after the first, or `None` for no limit.
         adjoint: How the solve is differentiated.
         throw: Whether a failure raises an error. If not, read `result` or `success`.
         tags: Lineax tags for the Jacobian, passed to a linear solver that you choose.

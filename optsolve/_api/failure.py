@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optsolve._batching.errors import Describe, raise_if
-from optsolve._iteration.driver import NO_CULPRIT, Run
+from optsolve._driver.run import NO_CULPRIT, State
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import largest
 from optsolve._problem.layout import is_complex
@@ -81,7 +81,7 @@ def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
         if eqx.is_inexact_array(x)
     )
     state, culprit = solution.state, NO_CULPRIT
-    if isinstance(state, Run):
+    if isinstance(state, State):
         culprit = jnp.unstack(state.culprit, axis=-1)
     details = [code, solution.stats["num_steps"], *culprit] + (
         [] if left is None else [left]

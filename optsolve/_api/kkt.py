@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from optsolve._derivatives.adjoints import ImplicitAdjoint
-from optsolve._iteration.driver import Answer, Finished
-from optsolve._iteration.method import Stage
+from optsolve._driver.run import Answer, Finished
+from optsolve._methods.method import Stage
 from optsolve._problem.lagrangian import kkt_problem
 from optsolve._problem.problem import Problem
 
@@ -45,10 +45,8 @@ def with_multipliers(
     constraints, (y, value, extras) = problem.constraints, finished.answer
     if constraints is None:
         return differentiable(problem, finished.answer), ()
-    state = finished.run.first_state()
-    kkt, z, split = kkt_problem(
-        problem, y, state.duals[: len(constraints.lower)], state.side
-    )
+    duals = finished.report.duals[: len(constraints.lower)]
+    kkt, z, split = kkt_problem(problem, y, duals, finished.report.side)
     # At a solution the Lagrangian is the objective.
     stationary = Answer(z, problem.objective(value)[None], [value, *extras])
     z, minimum, (value, *extras) = differentiable(kkt, stationary)

@@ -17,11 +17,15 @@ from optsolve._linear.choice import choose_solver, is_iterative
 from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.kernels import SMALL
 from optsolve._linear.krylov import innermost, options_for
+from optsolve._linear.lu import LU
 from optsolve._linear.primitive import Solved, solve
-from optsolve._linear.sparse import is_jax_sparse, sparse_matrix
+from optsolve._linear.qr import QR
+from optsolve._linear.sparse import SparseLU, is_jax_sparse, sparse_matrix
 from optsolve._linear.structured.base import Structured
-from optsolve._linear.structured.parts import flat
+from optsolve._linear.structured.parts import ByStructure, flat
+from optsolve._linear.structured.tridiagonal import Tridiagonal
 from optsolve._linear.system import System
+from optsolve._linear.triangular import Diagonal
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import is_complex, widest_real
 from optsolve._solution import SUCCESS, Solution, from_code
@@ -108,6 +112,15 @@ def _solve_flat(system: System, vector: Any, throw: bool) -> Solved:
     return Solved(jax.lax.complex(x[0], x[1]), codes.max(), steps.max())
 
 
+def _takes_on_trust(operator: Any, solver: Any, state: Any) -> bool:
+    """Whether a tag or a state lets the solver read less than the operator."""
+    reads_all = isinstance(solver, LU | QR | SparseLU | lx.SVD)
+    by_construction = isinstance(
+        operator, Structured | lx.DiagonalLinearOperator | lx.TridiagonalLinearOperator
+    ) and isinstance(solver, ByStructure | Diagonal | Tridiagonal)
+    return state is not None or not (reads_all or by_construction)
+
+
 def _system(
     given: Any, vector: PyTree, requested: Any, options: Any, state: Any
 ) -> System:
@@ -127,7 +140,12 @@ def _system(
                 "`state` must be the `state` of a solution with the same operator and "
                 f"`solver`, but got {eqx.tree_pformat(state, width=200)}."
             )
-    return System(operator, solver, _checked_options(solver, options, operator), state)
+    options = _checked_options(solver, options, operator)
+    if is_iterative(solver):  # its state is only the operator, and may be another's
+        return System(operator, solver, options)
+    return System(
+        operator, solver, options, state, _takes_on_trust(operator, solver, state)
+    )
 
 
 def _is_tiny(system: System) -> bool:

@@ -14,11 +14,11 @@ from optsolve._api.failure import raise_on_failure
 from optsolve._api.unknowns import firm_precision
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.program_tangent import differentiable
-from optsolve._iteration.convex_program import solve_program
+from optsolve._driver.programme import solve_program
 from optsolve._jax.manual_axes import vary_together
 from optsolve._linear.vectors import count
-from optsolve._models.constrained.program import Program, check_program_size
 from optsolve._problem.layout import widest_real
+from optsolve._programmes.program import Program, check_program_size
 from optsolve._solution import Solution, from_code
 
 System = tuple[Array, Array]

@@ -15,35 +15,29 @@ from optsolve._api.host import call_host
 from optsolve._api.kkt import check_constrained, no_multipliers, with_multipliers
 from optsolve._api.multistart import best_of_starts
 from optsolve._api.unknowns import spread_over
+from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._derivatives.attach import attach_derivative, is_inexact
 from optsolve._derivatives.implicit import implicit_rule
 from optsolve._derivatives.plan import plan_for
 from optsolve._derivatives.unrolled import unrolled_rule
-from optsolve._iteration.convergence import Evidence, judge
-from optsolve._iteration.driver import (
-    NO_CULPRIT,
-    OUT_OF_STEPS,
-    Answer,
-    Finished,
-    Observer,
-    Run,
-    drive,
-)
-from optsolve._iteration.method import Context, Solver, Stage
-from optsolve._iteration.reporting import ProgressBar, print_step
-from optsolve._iteration.tolerance import Tolerance
+from optsolve._driver.loop import OUT_OF_STEPS, Observer, drive
+from optsolve._driver.reporting import ProgressBar, print_step
+from optsolve._driver.run import NO_CULPRIT, Answer, Finished, State
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Vector, all_finite, count
 from optsolve._methods.auto import unwrapped
+from optsolve._methods.method import Context, Method, Solver, Stage
 from optsolve._methods.multistart import Multistart
 from optsolve._problem.problem import Problem
+from optsolve._problem.tolerance import Tolerance
 from optsolve._solution import (
     RESULTS,
     RUNNING,
     SUCCESS,
     Solution,
     from_code,
+    outcome,
     to_code,
 )
 
@@ -148,16 +142,19 @@ def _tolerance(solver: Solver, problem: Problem, y0: Vector) -> Tolerance:
 def _nothing_to_solve(problem: Problem, y0: Vector) -> Finished:
     value, extras = problem.function(y0)
     left = (value != 0).any() & problem.seeks_zero
-    evidence = Evidence(0.0, spurious=left, exhausted=True)
-    evidence = evidence.refusing(jnp.asarray(problem.size > 0), RESULTS.no_data)
-    code = judge(evidence.refusing(~all_finite(value), RESULTS.nonfinite_input))
-    run = Run((), count(1), count(), jnp.stack(NO_CULPRIT))
-    return Finished(Answer(y0, value, extras), code, run, None)
+    code = outcome(
+        (~all_finite(value), RESULTS.nonfinite_input),
+        (jnp.asarray(problem.size > 0), RESULTS.no_data),
+        (left, RESULTS.stalled),
+        otherwise=RESULTS.successful,
+    )
+    answer, state = Answer(y0, value, extras), State(None, jnp.asarray(NO_CULPRIT))
+    return Finished(answer, code, False, count(), count(1), count(), None, state)
 
 
 def _check_resumable(resume: Any, fresh: Any) -> None:
     describe = lambda run: jax.tree.map(lambda x: (jnp.shape(x), x.dtype), run)
-    if not isinstance(resume, Run) or describe(resume) != describe(fresh):
+    if not isinstance(resume, State) or describe(resume) != describe(fresh):
         raise ValueError(
             '`options["resume"]` must be the `state` of a solution to the same '
             "problem by the same solver."
@@ -188,7 +185,7 @@ def _differentiable(
     adjoint = settings.adjoint
     floats = lambda answer: list(filter(is_inexact, jax.tree.leaves(answer)))
     if isinstance(adjoint, ImplicitAdjoint):
-        plan = plan_for(problem, stages, adjoint.linear_solver)
+        plan = plan_for(problem, stages, adjoint.linear_solver, finished.factors)
         rule, inputs = implicit_rule(problem, plan, finished.at_kink, settings.throw)
     else:
         unrolled = context._replace(unrolled=max(adjoint.checkpoints or 16, 2))
@@ -200,34 +197,39 @@ def _differentiable(
     return jax.tree.map(lambda x: next(attached) if is_inexact(x) else x, answer)
 
 
+def _context(
+    statement: Statement, solver: Solver, first: Method, problem: Problem, y0: Vector
+) -> Context:
+    bracket = None if problem.box is None else (problem.box.lower, problem.box.upper)
+    if first.leaves_bracket():
+        unbounded = dataclasses.replace(problem.optimality, box=None)
+        problem = dataclasses.replace(problem, optimality=unbounded)
+    host, y0 = partial(call_host, statement, problem.layout), problem.project(y0)
+    return Context(problem, y0, _tolerance(solver, problem, y0), host, bracket)
+
+
 def _iterate(
     statement: Statement, settings: Settings, problem: Problem, y0: Vector, refused: Any
 ) -> tuple[Finished, tuple[Any, ...]]:
     solver = unwrapped(settings.solver)
     stages = _checked_stages(solver, problem, settings)
-    bracket = None
     if problem.box is not None:
-        bracket = problem.box.lower, problem.box.upper
         crossed = ~(problem.box.lower <= problem.box.upper).all()
         refused = jnp.where(crossed, to_code(RESULTS.bad_bounds), refused)
-        if stages[0].method.leaves_bracket():
-            unbounded = dataclasses.replace(problem.optimality, box=None)
-            problem = dataclasses.replace(problem, optimality=unbounded)
-    host = partial(call_host, statement, problem.layout)
-    y0 = problem.project(y0)
-    context = Context(problem, y0, _tolerance(solver, problem, y0), host, bracket)
+    context = _context(statement, solver, stages[0].method, problem, y0)
     run = partial(drive, stages=stages, max_steps=settings.max_steps, refused=refused)
     if settings.resume is not None:
-        _check_resumable(settings.resume, jax.eval_shape(lambda: run(context).run))
+        _check_resumable(settings.resume, jax.eval_shape(lambda: run(context).state))
         run = partial(run, resume=settings.resume)
 
     bar = ProgressBar("step") if settings.progress else None
     observe = _observer(getattr(solver, "verbose", False), bar)
-    finished = run(constant(context), history=settings.history, observe=observe)
+    seek = partial(run, constant(context), history=settings.history, observe=observe)
+    finished = scheduled(seek)
     if bar is not None:
         bar.close_after(finished.code)
     attach = partial(_differentiable, finished, settings, context, stages, run)
-    answer, multipliers = with_multipliers(problem, finished, attach)
+    answer, multipliers = with_multipliers(context.problem, finished, attach)
     return finished._replace(answer=answer), multipliers
 
 
@@ -242,14 +244,16 @@ def solve(
         finished, multipliers = _nothing_to_solve(problem, y0), no_multipliers(problem)
     else:
         finished, multipliers = _iterate(statement, settings, problem, y0, refused)
-    answer, code, run, history, _ = finished
-    limit = settings.max_steps
+    answer, limit = finished.answer, settings.max_steps
     stats = {
-        "num_steps": jnp.maximum(run.evaluations - 1, 0),
+        "num_steps": finished.steps,
         "max_steps": None if limit is None else count(limit),
-        "num_evaluations": run.evaluations,
-        "num_jacobians": run.jacobians,
+        "num_evaluations": finished.evaluations,
+        "num_jacobians": finished.jacobians,
     }
     value = statement.whole(problem.layout.unflatten(answer.y))
     fun, aux = rebuild_outputs(answer.value, answer.extras)
-    return Solution(value, from_code(code), fun, aux, stats, history, run, multipliers)
+    result, history = from_code(finished.code), finished.history
+    return Solution(
+        value, result, fun, aux, stats, history, finished.state, multipliers
+    )

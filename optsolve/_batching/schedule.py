@@ -3,8 +3,8 @@
 Plain `vmap` makes every problem wait for the slowest and streams arrays too large for
 the cache. On one CPU device we run tiles of lanes one after another instead. Elsewhere
 all lanes advance in lockstep: an accelerator needs the width, and slicing a sharded
-batch would gather it. A schedule knows no method, and each lane does the same
-arithmetic under any of them.
+batch would gather it. A schedule knows no method. It can change the order of a lane's
+sums, and so the last bits of its answer.
 """
 
 import math
@@ -25,8 +25,8 @@ from optsolve._batching.control import while_loop
 from optsolve._batching.levels import Level, Levels, lane_avals, lockstep
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import evaluate, expanded, inner_jaxprs, marked_equations
-from optsolve._jax.kernel import with_native_loops
 from optsolve._jax.native import dispatched_share, operations, size_of
+from optsolve._xla import with_native_loops
 
 Function = Callable[..., list[Any]]
 

@@ -9,6 +9,7 @@ derivatives of every order stay exact.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from optsolve._linear.qr import QRFactors, is_rank_deficient
 from optsolve._linear.system import System
 from optsolve._linear.vectors import (
     Flag,
+    Matrix,
     Vector,
     divide,
     dot,
@@ -38,7 +40,8 @@ from optsolve._linear.vectors import (
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._solution import SUCCESS
 
-Matrix = Float[Array, "n n"]
+# Of the squared residual, that a step would still remove; and of `J^T J`, along it.
+_REMOVABLE, _KEEPS_PACE = 0.01, 0.1
 
 
 def _change_of_unknowns(
@@ -55,6 +58,38 @@ def _change_of_unknowns(
     sizes = jnp.hypot(norm(columns), jnp.sqrt(jnp.abs(kernels.diagonal(second))))
     rescale = identity * divide(1, sizes, 1)[None]
     return jnp.where(deficient, rescale, inverse * factors.scale[None]), deficient
+
+
+class _Hessian(NamedTuple):
+    """`H` in the new unknowns."""
+
+    change: Matrix  # `P^T`
+    basis: Float[Array, "n m"]  # `(J P)^T`
+    bend: Matrix  # `P^T S P`
+    system: System
+    deficient: Flag  # whether `J` is
+
+    @classmethod
+    def of(cls, columns: Float[Array, "n m"], second: Matrix) -> "_Hessian":
+        change, deficient = scheduled(lambda: _change_of_unknowns(columns, second))
+        basis, bend = matmul(change, columns), matmul(matmul(change, second), change.T)
+        operator = lx.MatrixLinearOperator(matmul(basis, basis.T) + bend)
+        return cls(
+            change, basis, bend, System(operator, LU(), {}).factorised(), deficient
+        )
+
+    def is_singular(self, setting: Setting, gradient: Vector) -> Flag:
+        # If `J` is deficient only `S` holds the solution, and is as uncertain as `y`.
+        system, y = self.system, setting.y
+        amplified = largest(solve(system, probe(len(y), y.dtype)).value)
+        unheld = self.deficient & (amplified * setting.problem.epsilon**0.5 > 1)
+        # At a double root `S` keeps pace with `J^T J` although the residual vanishes.
+        error = solve(system, matvec(self.change, gradient)).value
+        error = divide(error, norm(setting.value))
+        image = vecmat(error, self.basis)
+        moved, bent = dot(image, image), jnp.abs(dot(error, matvec(self.bend, error)))
+        double = (moved > _REMOVABLE) & (bent > _KEEPS_PACE * moved)
+        return (system.state.code != SUCCESS) | unheld | double & setting.converged
 
 
 def by_residual(
@@ -82,28 +117,9 @@ def by_residual(
         pins = jnp.diag((~free).astype(y.dtype))
         columns = jnp.concatenate([jnp.where(free[:, None], columns, 0), pins], axis=1)
         d_value = jnp.pad(d_value, (0, len(y)))
-    change, deficient = scheduled(lambda: _change_of_unknowns(columns, second))
-    basis = matmul(change, columns)
-    bend = matmul(matmul(change, second), change.T)
-    hessian = matmul(basis, basis.T) + bend
-    system = System(lx.MatrixLinearOperator(hessian), LU(), {}).factorised()
-
-    def is_undefined() -> Flag:
-        # Then only `S` holds the solution in place, and it is as uncertain as `y` is.
-        amplified = largest(solve(system, probe(len(y), y.dtype)).value)
-        unheld = deficient & (amplified * setting.problem.epsilon**0.5 > 1)
-        # At a double root `S` keeps pace with `J^T J` although the residual vanishes.
-        error = solve(system, matvec(change, mask(free, gradient))).value
-        error = divide(error, norm(value))
-        image = vecmat(error, basis)
-        moved = dot(image, image)
-        double = (moved > 0.01) & (
-            jnp.abs(dot(error, matvec(bend, error))) > 0.1 * moved
-        )
-        return (system.state.code != SUCCESS) | unheld | double & setting.converged
-
-    singular = scheduled(is_undefined)
-    driving = matvec(basis, d_value) + matvec(change, mask(free, d_gradient))
-    return vecmat(
-        solve_tangent(system, -driving, singular, setting.throw), change
-    ), singular
+    hessian = _Hessian.of(columns, second)
+    singular = scheduled(partial(hessian.is_singular, setting, mask(free, gradient)))
+    driving = matvec(hessian.basis, d_value)
+    driving += matvec(hessian.change, mask(free, d_gradient))
+    tangent = solve_tangent(hessian.system, -driving, singular, setting.throw)
+    return vecmat(tangent, hessian.change), singular

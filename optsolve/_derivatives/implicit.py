@@ -70,6 +70,27 @@ def _solution_tangent(
     return invalidate(dy, singular & setting.converged, change.tangents, _SINGULAR)
 
 
+def _solution_change(
+    setting: Setting, bounds: Perturbation, at_kink: Flag
+) -> tuple[Vector | None, Perturbation]:
+    """The tangent of `y`, or `None` for zero; and the change that drives it. `setting`
+    has the parameters' change, and knows nothing yet of which unknowns are free."""
+    problem, plan, y, params = setting.problem, setting.plan, setting.y, setting.change
+    flat = any_mode(problem, params.live, plan.form == "dense", extras=False)
+    residual = lambda *xs: flat(*xs)[0]
+    # A root that is solved for through normal equations is a least-squares solution.
+    optimality = problem.optimality
+    if plan.on_gradient and problem.seeks_zero:
+        optimality = LeastSquares(problem.box)
+    condition = lambda *xs: optimality.condition(partial(residual, *xs[:-1]), xs[-1])
+    free, held = _active_set(problem, y, lambda: condition(*params.primals, y), bounds)
+    driven = params.plus(y, held)
+    if not driven.tangents:
+        return None, driven
+    setting = setting._replace(change=driven, free=free)
+    return _solution_tangent(setting, residual, condition, at_kink), driven
+
+
 def _tangents(
     rebuild: Callable[[list[Any]], tuple[Problem, Plan, Flag]],
     throw: bool,
@@ -78,29 +99,16 @@ def _tangents(
     converged: Flag,
 ) -> list[Array]:
     problem, plan, at_kink = rebuild(change.primals)
-    y, value, *_ = outputs
-    count = len(problem.function.params)
+    y, count = outputs[0], len(problem.function.params)
     params = change.part(0, count)
-    bounds = change.part(count, count + 2 * (problem.box is not None))
-    differentiable = partial(any_mode, problem, params.live, plan.form == "dense")
-    flat = differentiable(extras=False)
-    residual = lambda *xs: flat(*xs)[0]
-
-    # A root that is solved for through normal equations is a least-squares solution.
-    optimality = problem.optimality
-    if plan.on_gradient and problem.seeks_zero:
-        optimality = LeastSquares(problem.box)
-    condition = lambda *xs: optimality.condition(partial(residual, *xs[:-1]), xs[-1])
-    free, d_held = _active_set(
-        problem, y, lambda: condition(*params.primals, y), bounds
+    dy, driven = _solution_change(
+        Setting(problem, plan, y, outputs[1], params, None, converged, throw),
+        change.part(count, count + 2 * (problem.box is not None)),
+        at_kink,
     )
-    driven = params.plus(y, d_held)
-    if not driven.tangents:
+    if dy is None:
         return [jnp.zeros_like(x) for x in outputs]
-    setting = Setting(problem, plan, y, value, driven, free, converged, throw)
-    dy = _solution_tangent(setting, residual, condition, at_kink)
-
-    everything = differentiable(extras=True)
+    everything = any_mode(problem, params.live, plan.form == "dense", extras=True)
     if problem.kind != "minimum":
         return [dy, *params.plus(y, dy).push(everything)]
     # The envelope theorem: moving the free unknowns does not change a minimum's value.

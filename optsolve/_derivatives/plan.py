@@ -4,10 +4,11 @@ from typing import Literal, NamedTuple
 
 import lineax as lx
 
-from optsolve._iteration.method import Stage
 from optsolve._linear.choice import is_default, is_iterative
 from optsolve._linear.krylov import default_krylov, handles_rectangles
+from optsolve._linear.lu import LUFactors
 from optsolve._linear.sparse import SparseLU
+from optsolve._methods.method import Stage
 from optsolve._problem.problem import Problem
 
 # A solver that held no matrix still gets a dense adjoint up to this many unknowns.
@@ -18,6 +19,7 @@ class Plan(NamedTuple):
     form: Literal["dense", "sparse", "structured", "free"]
     solver: lx.AbstractLinearSolver | None  # `None` is our own choice
     on_gradient: bool  # whether the condition is `gradient = 0`, not `residual = 0`
+    factors: LUFactors | None = None  # that the solve ended with
 
     @property
     def pseudoinverse(self) -> bool:
@@ -26,7 +28,10 @@ class Plan(NamedTuple):
 
 
 def plan_for(
-    problem: Problem, stages: list[Stage], requested: lx.AbstractLinearSolver | None
+    problem: Problem,
+    stages: list[Stage],
+    requested: lx.AbstractLinearSolver | None,
+    factors: LUFactors | None = None,
 ) -> Plan:
     square = problem.seeks_zero and problem.outputs == problem.size
     square = square and not problem.may_freeze
@@ -53,7 +58,7 @@ def plan_for(
     if problem.compression is not None or (given_entries and problem.seeks_zero):
         return Plan("sparse", None, not problem.seeks_zero)
     if problem.size <= _ALWAYS_DENSE or stages[0].method.forms_matrix(problem):
-        return Plan("dense", None, not problem.seeks_zero)
+        return Plan("dense", None, not problem.seeks_zero, factors if square else None)
     return Plan(
         "free", default_krylov(problem.size, problem.dtype, not square), not square
     )

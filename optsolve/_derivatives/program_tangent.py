@@ -10,12 +10,12 @@ from jaxtyping import Array
 
 from optsolve._batching.containment import invalidate
 from optsolve._derivatives.attach import Perturbation, attach_derivative
-from optsolve._iteration.convex_program import Optimum
+from optsolve._driver.programme import Optimum
 from optsolve._jax.closure import split_arrays
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Flag, Scalar, Vector, dot, matvec, vecmat
-from optsolve._models.constrained.basis import FLAT, Basis
-from optsolve._models.constrained.program import Program, Rows
+from optsolve._programmes.basis import FLAT, Basis
+from optsolve._programmes.program import Program, Rows
 from optsolve._solution import SUCCESS
 
 Pair = tuple[Vector, Rows]

@@ -15,8 +15,9 @@ from optsolve._derivatives.any_mode import transpose_only
 from optsolve._derivatives.attach import Perturbation
 from optsolve._derivatives.plan import Plan
 from optsolve._linear.choice import choose_solver, is_iterative
-from optsolve._linear.direct import AbstractDirectSolver
+from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.krylov import function_operator, loosened
+from optsolve._linear.lu import LU
 from optsolve._linear.primitive import Solved, solve
 from optsolve._linear.sparse import SparseMatrix
 from optsolve._linear.structured.parts import magnitudes, transposed
@@ -221,6 +222,9 @@ class _Linearisation(NamedTuple):
         system, converged = self.system, self.setting.converged
         if backward:
             return _solve_a_probe(system, self.setting.y.dtype, True).code != SUCCESS
+        if (factors := self.setting.plan.factors) is not None:  # as yet untested
+            singular = lambda: factors.is_singular(system.operator.as_matrix())
+            return scheduled(lambda: singular() | converged & self.entries_drift())
         if isinstance(system.solver, AbstractDirectSolver):
             drifts = scheduled(self.entries_drift)
             return (system.state.code != SUCCESS) | converged & drifts
@@ -256,7 +260,12 @@ def by_condition(
 
     solver = choose_solver(operator, plan.solver)
     options = problem.krylov_options(solver, y) if plan.form == "free" else {}
-    system = System(operator, solver, options).factorised()
+    if plan.factors is None:
+        system = System(operator, solver, options).factorised()
+    else:
+        system = System(
+            operator, LU(), {}, DirectState.of(operator, constant(plan.factors))
+        )
     driving = as_rhs(-setting.change.push(condition))
     singular = jnp.asarray(operator.out_size() < len(y) and not plan.pseudoinverse)
     if not plan.pseudoinverse:

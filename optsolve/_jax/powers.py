@@ -74,7 +74,7 @@ def _with_slopes(operation: Callable[..., Array], *slopes: Slope) -> Any:
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
         out = function(*primals)
         first, *rest = [
-            _times(tangent, slope(*primals, out))
+            _times(tangent, slope(primals[0], primals[1], out))
             for tangent, slope in zip(tangents, slopes, strict=True)
             if not isinstance(tangent, SymbolicZero)
         ]

@@ -13,14 +13,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes
-from optsolve._jax.unrolling import rolled
 from optsolve._linear import unrolled
 from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import matvec
+from optsolve._xla import once, rolled
 
 SMALL = 10
+MEDIUM = 63  # up to here a loop eliminates and substitutes sooner than LAPACK does
 # Columns that one loop eliminates. The next leaves them out, but has to be compiled.
 _STAGE = 32
 _LONG_COLUMN = 32  # from here on, passes over the columns are most of a fit's work
@@ -54,29 +54,8 @@ def _less_outer(matrix: Array, column: Array, row: Array) -> Array:
 def lu(matrix: Inexact[Array, "n n"]) -> tuple[Inexact[Array, "n n"], Int[Array, " n"]]:
     """Packed `L` and `U` with partial pivoting, and the row that each came from.
 
-    Rows are never swapped: when a row becomes the pivot it is final, and is emitted.
+    Rows are not swapped until the end: one that has been the pivot is only masked.
     """
-    index = _indices(len(matrix))
-
-    def eliminate(carry: tuple[Array, Array], k: Array) -> Any:
-        rows, waiting = carry
-        column = _entry(rows, k, 1)
-        chosen = lax.argmax(jnp.where(waiting, jnp.abs(column), -1), 0, np.int32)
-        is_pivot = index == chosen.astype(np.uint32)
-        row = jnp.where(is_pivot[:, None], rows, 0).sum(0)
-        pivot = _entry(row, k)
-        waiting &= ~is_pivot
-        ratio = jnp.where(waiting, column, 0)[:, None] / jnp.where(pivot == 0, 1, pivot)
-        reduced = rows - ratio * jnp.where(index > k, row, 0)[None]
-        return (jnp.where((index == k)[None], ratio, reduced), waiting), (row, chosen)
-
-    return _sweep(eliminate, (matrix, jnp.ones(len(matrix), bool)), len(matrix))[1]
-
-
-def gauss_jordan(
-    matrix: Inexact[Array, "n n"], vector: Inexact[Array, " n"], least_pivot: Any
-) -> Inexact[Array, " n"]:
-    """One solve with partial pivoting, and with no factors kept."""
     size = len(matrix)
 
     def eliminate(carry: tuple[Array, Array], k: Array) -> Any:
@@ -84,33 +63,26 @@ def gauss_jordan(
         column = once(_entry(columns, k))
         chosen = once(lax.argmax(jnp.where(waiting, jnp.abs(column), -1), 0, np.uint32))
         row, pivot = once(_entry(columns, chosen, 1)), _entry(column, chosen)
-        pivot = jnp.where(pivot == 0, least_pivot, pivot)
-        ratio = once(rolled(jnp.where(index == chosen, 0, column * (1 / pivot)), k))
         waiting = rolled(waiting & (index != chosen), k)
-        return (_less_outer(columns, row, ratio), waiting), (chosen, pivot)
+        inverse = 1 / jnp.where(pivot == 0, 1, pivot)
+        ratio = once(rolled(jnp.where(waiting, column * inverse, 0), k))
+        finished = jnp.where(waiting, ratio, column)
+        return (_less_outer(columns, row, ratio), waiting), (finished, chosen)
 
-    columns, waiting = jnp.concatenate([matrix.T, vector[None]]), jnp.ones(size, bool)
-    found = []
+    columns, waiting, found = matrix.T, jnp.ones(size, bool), []
     for stage in np.array_split(range(size), -(-size // _STAGE)):
         (columns, waiting), emitted = _sweep(eliminate, (columns, waiting), len(stage))
         columns, found = columns[len(stage) :], [*found, emitted]
-    order, pivots = map(jnp.concatenate, zip(*found, strict=True))
-    return columns[0].at[order].get(mode="promise_in_bounds") / pivots
+    columns, order = map(jnp.concatenate, zip(*found, strict=True))
+    return columns.at[:, order].get(mode="promise_in_bounds").T, order.astype(np.int32)
 
 
-def order_after(swaps: Int[Array, " n"]) -> Int[Array, " n"]:
-    """The row that ends in each place, given LAPACK's successive row exchanges.
-
-    JAX's own CPU loop gathers and scatters, which for 16 rows costs more than the LU.
-    """
-
-    def undo(places: Array, k: Array) -> tuple[Array, None]:
-        here, there = k.astype(swaps.dtype), _entry(swaps, k)
-        moved = jnp.where(places == there, here, places)
-        return jnp.where(places == here, there, moved), None
-
-    places = lax.iota(swaps.dtype, len(swaps))
-    return _sweep(undo, places, len(swaps), swaps, reverse=True)[0]
+def unpermute(x: Inexact[Array, " n"], order: Int[Array, " n"]) -> Inexact[Array, " n"]:
+    """The inverse of `x[order]`."""
+    if len(x) > MEDIUM:
+        return jnp.zeros_like(x).at[order].set(x)
+    picks = order[:, None] == lax.iota(order.dtype, len(x))[None]  # a scatter is slow
+    return jnp.where(picks, x[:, None], 0).sum(0)
 
 
 def cholesky(matrix: Inexact[Array, "n n"]) -> Inexact[Array, "n n"]:
@@ -213,7 +185,7 @@ def substitute(
 ) -> Inexact[Array, " n"]:
     """Solve with one triangle of `matrix`, or with that triangle's transpose."""
     size = len(matrix)
-    if size > SMALL:
+    if size > MEDIUM:
         return lax.linalg.triangular_solve(
             matrix,
             vector[:, None],
@@ -248,3 +220,36 @@ def triangularise(
         return gram_schmidt(columns, steps, negligible)[1]
     padded = jnp.pad(columns, ((0, 0), (0, max(count - length, 0))))
     return jnp.linalg.qr(padded.T, mode="r")[:steps]
+
+
+def ridge(
+    columns: Float[Array, "n+1 m"], damping: Float[Array, ""]
+) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+    """The `x` that minimises `|A x - b|^2 + damping |x|^2`, for `columns = [A b]`, and
+    `-d log|x| / d damping`.
+
+    It is least squares on `A` stacked over `sqrt(damping) I` (Moré, 1978, section 3).
+    """
+    size, root = len(columns) - 1, jnp.sqrt(damping)
+    bottom = root * jnp.eye(size + 1, size, dtype=columns.dtype)
+    stacked = jnp.concatenate([columns, bottom], axis=1)
+    if size > SMALL:
+        rows = triangularise(stacked, size)
+        x = substitute(rows[:, :size], rows[:, size], lower=False)
+        turned = substitute(rows[:, :size], x, lower=False, transposed=True)
+        return x, jnp.square(turned).sum() / jnp.square(x).sum()
+    index = _indices(size + 1)
+
+    def project_out(rest: Array, k: Array) -> tuple[Array, None]:
+        column = _entry(rest, k)
+        products = matvec(rest, column)
+        shares = jnp.where(index > k, products / _entry(products, k), 0)
+        return rest - shares[:, None] * column[None], None
+
+    # The bottom block records what Gram-Schmidt does to each column. So it ends with
+    # `-x` under `b`, and under the others the columns of `R^-1`, times their lengths.
+    done = _sweep(project_out, stacked, size)[0]
+    below = done[:, -size:]
+    products = matvec(below, below[-1])
+    turned = jnp.square(products[:-1]) / jnp.square(done[:-1]).sum(1)
+    return below[-1] / -root, turned.sum() / (damping * products[-1])

@@ -213,6 +213,13 @@ def _lane_jvp(
     )
 
 
+def _live(plan: _Plan, args: Sequence[Any], tangents: Sequence[Any]) -> list[bool]:
+    """Derivatives flow through the operator's arrays and the vector alone."""
+    operator = len(split_arrays(plan.rebuild([*args[:-1]]).operator)[0])
+    matters = lambda i: i < operator or i == len(args) - 1
+    return [matters(i) and type(t) is not ad.Zero for i, t in enumerate(tangents)]
+
+
 def _jvp(
     args: Sequence[Any],
     tangents: Sequence[Any],
@@ -221,11 +228,7 @@ def _jvp(
     plan: _Plan,
     levels: Levels,
 ) -> tuple[list[Any], list[Any]]:
-    operator_leaves = len(split_arrays(plan.rebuild([*args[:-1]]).operator)[0])
-    matters = [i < operator_leaves or i == len(args) - 1 for i in range(len(args))]
-    live = [
-        m and type(t) is not ad.Zero for m, t in zip(matters, tangents, strict=True)
-    ]
+    live = _live(plan, args, tangents)
     zero = lambda x: ad.Zero(jax.typeof(x).to_tangent_aval())
     if not any(live):
         outputs = solve_p.bind(*args, jaxpr=jaxpr, plan=plan, levels=levels)

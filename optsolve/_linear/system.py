@@ -19,10 +19,14 @@ from optsolve._linear.choice import is_iterative
 from optsolve._linear.direct import AbstractDirectSolver
 from optsolve._linear.krylov import flat_product, judged_by_residual, on_one_device
 from optsolve._linear.vectors import (
+    Flag,
     all_finite,
     concatenate_leaves,
+    dot,
+    epsilon,
     largest,
     normaliser,
+    probe,
     split_like,
 )
 from optsolve._solution import RESULTS, SUCCESS, to_code
@@ -53,6 +57,8 @@ class System(eqx.Module):
     solver: lx.AbstractLinearSolver
     options: dict[str, Any]
     state: Any = None  # `None` until factorised
+    # Whether the solver takes something on trust, so that its answer must be checked.
+    trusting: bool = eqx.field(static=True, default=False)
 
     def factorised(self) -> "System":
         if self.state is not None:
@@ -113,8 +119,28 @@ class System(eqx.Module):
         x = concatenate_leaves(value, vector.dtype)
         x = x if scale is None else x / scale
         code = jnp.where(all_finite(x), to_code(result), self._blame(to_code(result)))
+        if self.trusting and not tangent:
+            wrong = (code == SUCCESS) & ~self._is_solved_by(x, vector, transposed)
+            code = jnp.where(wrong, to_code(RESULTS.breakdown), code)
         code = jnp.where(all_finite(vector), code, _NONFINITE_INPUT)
         return x, code, jnp.asarray(stats.get("num_steps", 1), np.int32)
+
+    def _is_solved_by(self, x: Array, vector: Array, transposed: bool) -> Flag:
+        """Whether the residual is within a wide margin of what a stable solve leaves.
+
+        A least-squares residual need not be small, but is orthogonal to the image.
+        """
+        image = self.multiply(x, transposed)
+        # With its signs scrambled, `x` shows how large the terms were that cancelled.
+        terms = largest(self.multiply(x * probe(len(x), x.dtype), transposed))
+        size = terms + largest(vector)
+        unit = normaliser(size).astype(x.dtype)
+        image, residual = image * unit, (vector - image) * unit
+        margin = epsilon(x.dtype) ** 0.5
+        if len(vector) <= len(x) and self.solver.assume_full_rank():
+            return ~(largest(residual) > margin)
+        overlap = jnp.abs(dot(image.conj(), residual))
+        return ~(overlap > margin * jnp.abs(image).sum())
 
     def _on_one_device(self, axes: frozenset[Any]) -> "System":
         options = dict(self.options)

@@ -7,6 +7,7 @@ then starts to repeat it, so this stops at `TINY`.
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Inexact
@@ -27,38 +28,36 @@ def stacked(x: Entries) -> Inexact[Array, " n"]:
     return lax.concatenate([lax.reshape(entry, (1,)) for entry in x], 0)
 
 
-def _swap(pred: Array, x: Entries, i: int, k: int) -> None:
-    x[k], x[i] = lax.select(pred, x[i], x[k]), lax.select(pred, x[k], x[i])
+def lu(
+    matrix: Inexact[Array, "n n"], least: Inexact[Array, " n"]
+) -> tuple[Array, Array]:
+    """The columns of `L` and `U` together, end to end, and the order of the rows.
 
-
-def _pairs(size: int) -> list[tuple[int, int]]:
-    return [(i, k) for k in range(size) for i in range(k + 1, size)]
-
-
-def lu(matrix: Inexact[Array, "n n"], least_pivot: Any) -> tuple[Entries, Entries]:
-    """The columns of `L` and `U` together, and whether each pair of rows was swapped.
-
-    The diagonal holds the reciprocals of the pivots, and a zero pivot is lifted to
-    `least_pivot`. A column of `L` is left in the row order of its own step.
+    The diagonal holds the pivots' reciprocals. A zero pivot is lifted to `least`.
     """
-    size, columns, swaps = len(matrix), entries(matrix.T), []
+    size, columns, lifts = len(matrix), entries(matrix.T), entries(least)
     zero, one = np.zeros((), matrix.dtype), np.ones((), matrix.dtype)
+    order: Entries = list(np.arange(size, dtype=np.int32))
     for k, column in enumerate(columns):
         for i in range(k + 1, size):
-            swaps.append(lax.gt(lax.abs(column[i]), lax.abs(column[k])))
-            for later in columns[k:]:
-                _swap(swaps[-1], later, i, k)
-        column[k] = lax.select(lax.eq(column[k], zero), least_pivot, column[k])
-        column[k] = lax.div(one, column[k])
+            larger = lax.gt(lax.abs(column[i]), lax.abs(column[k]))
+            for x in (*columns, order):
+                x[k], x[i] = (
+                    lax.select(larger, x[i], x[k]),
+                    lax.select(larger, x[k], x[i]),
+                )
+        column[k] = lax.div(
+            one, lax.select(lax.eq(column[k], zero), lifts[k], column[k])
+        )
         for i in range(k + 1, size):
             column[i] = lax.mul(column[i], column[k])
             for later in columns[k + 1 :]:
                 later[i] = lax.sub(later[i], lax.mul(column[i], later[k]))
-    return columns, swaps
+    return lax.concatenate(list(map(stacked, columns)), 0), stacked(order)
 
 
 def substitute(rows: Entries, x: Entries, lower: bool, by: Any = lax.div) -> Entries:
-    """`by` applies the diagonal: `lax.mul` if it holds reciprocals."""
+    """`by` applies an entry of the diagonal."""
     x, order = list(x), list(range(len(x)))[:: 1 if lower else -1]
     for done, i in enumerate(order):
         for j in order[:done]:
@@ -67,26 +66,16 @@ def substitute(rows: Entries, x: Entries, lower: bool, by: Any = lax.div) -> Ent
     return x
 
 
-def transposed(rows: Entries) -> Entries:
-    return [list(column) for column in zip(*rows, strict=True)]
-
-
-def lu_solve(columns: Entries, swaps: Entries, x: Entries) -> Entries:
-    x, size, swapped = list(x), len(x), dict(zip(_pairs(len(x)), swaps, strict=True))
-    for k, column in enumerate(columns):
-        for i in range(k + 1, size):
-            _swap(swapped[i, k], x, i, k)
-        for i in range(k + 1, size):
-            x[i] = lax.sub(x[i], lax.mul(column[i], x[k]))
-    return substitute(transposed(columns), x, False, lax.mul)
-
-
-def lu_solve_transposed(columns: Entries, swaps: Entries, x: Entries) -> Entries:
-    size, swapped = len(x), dict(zip(_pairs(len(x)), swaps, strict=True))
-    x = substitute(columns, x, True, lax.mul)
-    for k in reversed(range(size)):
-        for i in range(k + 1, size):
-            x[k] = lax.sub(x[k], lax.mul(columns[k][i], x[i]))
-        for i in reversed(range(k + 1, size)):
-            _swap(swapped[i, k], x, i, k)
-    return x
+def lu_solve(packed: Array, order: Array, vector: Array, transposed: bool) -> Array:
+    x, places, unit = entries(vector), entries(order), lambda x, _: x
+    if not transposed:
+        rows, x = entries(packed), [lax.select_n(place, *x) for place in places]
+        return stacked(
+            substitute(rows, substitute(rows, x, True, unit), False, lax.mul)
+        )
+    rows = entries(packed.T)
+    x = substitute(rows, substitute(rows, x, True, lax.mul), False, unit)
+    index, out = lax.iota(order.dtype, len(x)), lax.broadcast(x[0], [len(x)])
+    for place, entry in zip(places[1:], x[1:], strict=True):
+        out = jnp.where(index == place, entry, out)
+    return out

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 Flag = Bool[Array, ""]
 Scalar = Float[Array, ""]
 Vector = Float[Array, " n"]
+Matrix = Float[Array, "m n"]
 
 # Roundings that a computed value may be off by: a few operations, and a long sum.
 FEW_ROUNDINGS, MANY_ROUNDINGS = 4, 64
@@ -101,6 +102,11 @@ def mask(free: Bool[Array, " n"] | None, x: Vector) -> Vector:
     return x if free is None else jnp.where(free, x, 0)
 
 
+def stack(parts: list[Array]) -> Array:
+    """`jnp.stack`. That refuses to mix shared and batched under explicit sharding."""
+    return jnp.concatenate([x[None] for x in parts])
+
+
 def count(value: int = 0) -> Int[Array, ""]:
     return jnp.asarray(value, np.int32)
 
@@ -113,6 +119,16 @@ def probe(size: int, dtype: Any) -> Inexact[Array, " size"]:
     """A fixed vector that no structured matrix is likely to annihilate."""
     uniform = np.random.default_rng(0).uniform(-0.5, 0.5, size)
     return jnp.asarray(uniform + np.copysign(0.5, uniform), dtype)
+
+
+def generic(size: int, draw: Int[Array, ""], dtype: Any) -> Inexact[Array, " size"]:
+    """Like `probe`, but another vector for each `draw`, and with no table to store."""
+    seed = lax.iota(np.uint32, size) + np.uint32(size) * draw.astype(np.uint32)
+    # Knuth's multiplicative hash, applied twice so that the entries have no pattern.
+    bits = (seed + np.uint32(1)) * np.uint32(2654435761)
+    bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(2654435761)
+    uniform = lax.bitcast_convert_type(bits, np.int32).astype(dtype) * 2.0**-32
+    return uniform + jnp.where(uniform < 0, -0.5, 0.5).astype(dtype)
 
 
 def concatenate_leaves(tree: Any, dtype: Any) -> Inexact[Array, " n"]:

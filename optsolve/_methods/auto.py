@@ -4,14 +4,14 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm, Solver, Stage
 from optsolve._linear.krylov import default_krylov
 from optsolve._methods.fixed_point import Anderson
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
+from optsolve._methods.method import Method, Norm, Solver, Stage
 from optsolve._methods.nelder_mead import NelderMead
-from optsolve._methods.newton import Newton, UndampedNewton
+from optsolve._methods.newton import Newton
 from optsolve._methods.quasi_newton import BFGS, LBFGS
-from optsolve._methods.sqp import SQP
+from optsolve._methods.sequential.sqp import SQP
 from optsolve._methods.trust_region_newton import TrustRegionNewton
 from optsolve._problem.problem import Problem
 
@@ -21,11 +21,7 @@ _DENSE_JACOBIAN = 4 * 2_000**3
 _DENSE_HESSIAN = 200
 _DENSE_FIXED_POINT = 32
 # A method that has not converged in about this many steps is unlikely to.
-_FAIR_TRY, _WANDER = 150, 100
-# Undamped steps find a root's basin by chance, which takes longer in more dimensions.
-_WANDER_PER_ENTRY = 10  # of the Jacobian
-# It also checks a success, since only the Hessian tells a minimum from a saddle.
-_EXACT = Stage(TrustRegionNewton(), second_opinion=True)
+_FAIR_TRY = 150
 
 
 class Auto(Solver):
@@ -37,15 +33,13 @@ class Auto(Solver):
 
     | Problem | Methods, in turn |
     |---|---|
-    | Square system | `Newton`; Newton with no trust region; `LevenbergMarquardt` |
+    | Square system | `Newton` |
     | Least squares | `LevenbergMarquardt`; up to 200 unknowns, `TrustRegionNewton` |
     | Either, from about 3,000 unknowns | The first method, matrix-free |
     | Fixed point | Up to 32 unknowns, as a root. Beyond, `Anderson`; `Newton` |
     | Minimum | Up to 200 unknowns, `BFGS`; `TrustRegionNewton`. Beyond, `LBFGS` |
     | With constraints | `SQP` |
     | `fn` has no derivatives | `NelderMead`, or `Anderson` for a fixed point |
-
-    `TrustRegionNewton` also runs after a success, to see that it is no saddle.
     """
 
     rtol: Any = None
@@ -55,30 +49,20 @@ class Auto(Solver):
 
     def stages(self, problem: Problem) -> list[Stage]:
         if problem.constraints is not None:
-            return [Stage(SQP())]
+            return SQP().stages(problem)
         if not any(problem.modes) and problem.given_jacobian is None:
-            return (
-                Anderson() if problem.kind == "fixed_point" else NelderMead()
-            ).stages(problem)
+            method = Anderson if problem.kind == "fixed_point" else NelderMead
+            return method().stages(problem)
         if problem.kind == "minimum":
-            return self._for_minimum(problem)
+            if problem.size > _DENSE_HESSIAN:
+                return LBFGS().stages(problem)
+            return _then_exact(BFGS(), problem, 100 + 20 * problem.size)
         stages = self._for_residual(problem)
         large = problem.size > _DENSE_FIXED_POINT and not problem.is_sparse
         if problem.kind == "fixed_point" and large:
-            newton = next(s for s in stages if isinstance(s.method, Newton))
             [anderson] = Anderson().stages(problem)
-            return [anderson._replace(most_steps=_FAIR_TRY), newton]
+            return [anderson._replace(most_steps=_FAIR_TRY), *stages]
         return stages
-
-    def _for_minimum(self, problem: Problem) -> list[Stage]:
-        if problem.size > _DENSE_HESSIAN:
-            return [Stage(LBFGS())]
-        if not problem.modes.forward:  # second derivatives may not exist
-            return [Stage(BFGS())]
-        return [
-            Stage(BFGS(), most_steps=100 + 20 * problem.size),
-            _EXACT,
-        ]
 
     def _for_residual(self, problem: Problem) -> list[Stage]:
         square = problem.seeks_zero and problem.size == problem.outputs
@@ -86,23 +70,17 @@ class Auto(Solver):
         if (large or problem.preconditioner is not None) and not problem.is_sparse:
             krylov = default_krylov(problem.size, problem.dtype, definite=not square)
             method = Newton if square else LevenbergMarquardt
-            return [Stage(method(linear_solver=krylov))]
+            return method(linear_solver=krylov).stages(problem)
         if square:
-            wander = Stage(
-                UndampedNewton(),
-                restart=True,
-                most_steps=_WANDER,
-                wanted_steps=_WANDER_PER_ENTRY * problem.size**2,
-            )
-            last = Stage(LevenbergMarquardt(), restart=True)
-            return [
-                Stage(Newton()),
-                *([] if problem.is_sparse else [wander]),
-                last,
-            ]
-        if problem.size > _DENSE_HESSIAN or not problem.modes.forward:
-            return [Stage(LevenbergMarquardt())]
-        return [Stage(LevenbergMarquardt(), most_steps=_FAIR_TRY), _EXACT]
+            return Newton().stages(problem)
+        return _then_exact(LevenbergMarquardt(), problem, _FAIR_TRY)
+
+
+def _then_exact(first: Method, problem: Problem, most_steps: int) -> list[Stage]:
+    [stage] = first.stages(problem)
+    if problem.size > _DENSE_HESSIAN or not problem.modes.forward:
+        return [stage]  # second derivatives are too many, or may not exist
+    return [stage._replace(most_steps=most_steps), *TrustRegionNewton().stages(problem)]
 
 
 class _BestSoFar(Solver):

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from optsolve._batching.control import select
-from optsolve._iteration.convergence import Evidence
-from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.vectors import Flag, Scalar, Vector, bump, count
+from optsolve._methods.method import STUCK, Context, Method, Proposal, Turn
 from optsolve._problem.optimality import Kind
-from optsolve._problem.problem import Point, Problem
-from optsolve._solution import RESULTS
+from optsolve._problem.problem import Problem
+from optsolve._solution import RESULTS, RUNNING, outcome
 
 _MOST_EXPANSIONS = 40
-_SHRINKING = 0.9  # near a root, a new end's value is below this share of the old one's
 
 
 def check_scalar(method: Method, problem: Problem) -> None:
@@ -51,7 +49,6 @@ class _State(NamedTuple):
     newest: _End
     other: _End
     best: Scalar
-    first_span: Scalar  # of the values at the ends of the first bracket
     steps: Int[Array, ""]
     bracketed: Flag
 
@@ -66,10 +63,8 @@ def _taking(state: _State, new: _End, finite: Flag) -> tuple[_State, _End, _End,
     accepted = finite & (nearer | state.bracketed & (state.best == dropped.at))
     # While expanding, `newest` is the end nearer the root.
     ends = select(bracketed | nearer | first, (new, kept), (kept, new))
-    known = state.bracketed & jnp.isfinite(state.first_span)
-    span = jnp.where(known, state.first_span, jnp.abs(new.value - kept.value))
     best = jnp.where(accepted, new.at, state.best)
-    after = _State(*ends, best, span, bump(state.steps, 1), bracketed)
+    after = _State(*ends, best, bump(state.steps, 1), bracketed)
     return after, kept, dropped, accepted
 
 
@@ -78,18 +73,10 @@ def _outside(state: _State, steps: Int[Array, ""]) -> Scalar:
     return state.newest.at + (1 + growth) * (state.newest.at - state.other.at)
 
 
-def _is_crossing(
-    problem: Problem, state: _State, new: _End, dropped: _End, exhausted: Flag
-) -> Flag:
-    """The sign also changes at a pole or a jump, but there the values do not shrink."""
-    shrinking = jnp.abs(new.value) < _SHRINKING * jnp.abs(dropped.value)
-    span = jnp.abs(state.newest.value - state.other.value)
-    return shrinking | exhausted & (span <= problem.epsilon**0.5 * state.first_span)
-
-
 class _BracketMethod(Method):
     expand_if_necessary: eqx.AbstractVar[bool]
     kind: ClassVar[Kind] = "root"
+    starts_at_y0: ClassVar[bool] = False
 
     @abc.abstractmethod
     def share(self, newest: _End, other: _End, dropped: _End) -> Any:
@@ -104,21 +91,16 @@ class _BracketMethod(Method):
     def is_smooth(self) -> bool:
         return False
 
-    def wants_derivative(self, problem: Problem) -> bool:
-        return False
-
-    def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _State]:
         lower, _ = bracket_of(self, context)
         end = _End(lower, jnp.full_like(lower, jnp.inf))
-        return lower[None], _State(
-            end, end, lower, end.value, count(), jnp.asarray(False)
-        )
+        return lower[None], _State(end, end, lower, count(), jnp.asarray(False))
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _State
+    def step(
+        self, context: Context, turn: Turn, state: _State
     ) -> tuple[Proposal, _State]:
-        new = _End(point.y[0], point.value[0])
-        after, other, dropped, accepted = _taking(state, new, finite)
+        new = _End(turn.seen.y[0], turn.seen.value[0])
+        after, other, dropped, accepted = _taking(state, new, turn.there.finite)
         width = jnp.abs(other.at - new.at)
         tolerance = width_tolerance(context, after.best)
         margin = jnp.minimum(0.5 * tolerance / width, 0.5)
@@ -129,18 +111,24 @@ class _BracketMethod(Method):
 
         exhausted = (inside == new.at) | (inside == other.at)
         exhausted |= width <= context.problem.epsilon * tolerance
-        exhausted &= after.bracketed
-        crossing = _is_crossing(context.problem, after, new, dropped, exhausted)
-        evidence = Evidence(
-            at_floor=(new.value == 0)
-            | state.bracketed & ((width <= tolerance) | exhausted),
-            spurious=~finite | (new.value != 0) & ~crossing,
-            exhausted=exhausted,
+        ending = self._ending(context, state, after, new.value, exhausted)
+        error = jnp.where(state.bracketed, width / tolerance, jnp.inf)
+        return Proposal(trial[None], accepted, error, 0, ending), after
+
+    def _ending(
+        self,
+        context: Context,
+        before: _State,
+        after: _State,
+        value: Scalar,
+        closed: Flag,
+    ) -> Array:
+        failure = outcome(
+            (self._is_hopeless(context, before, after, value), RESULTS.bad_bracket),
+            (jnp.isnan(value), RESULTS.nonfinite),
         )
-        evidence = evidence.refusing(jnp.isnan(new.value), RESULTS.nonfinite).refusing(
-            self._is_hopeless(context, state, after, new.value), RESULTS.bad_bracket
-        )
-        return Proposal(trial[None], accepted, evidence), after
+        stuck = closed & after.bracketed | (value == 0)
+        return jnp.where(stuck & (failure == RUNNING), STUCK, failure)
 
     def _is_hopeless(
         self, context: Context, before: _State, after: _State, value: Scalar

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from optsolve._iteration.descent import DescentMethod, Secant
-from optsolve._iteration.method import Norm
 from optsolve._linear.vectors import Flag, Scalar, Vector, divide, dot, normaliser
+from optsolve._methods.descent import DescentMethod, Secant
+from optsolve._methods.method import Norm
 
 
 def polak_ribiere(gradient: Vector, previous: Vector, direction: Vector) -> Scalar:
@@ -63,7 +63,7 @@ class NonlinearCG(DescentMethod):
         zeros, one = jnp.zeros_like(weights), jnp.ones((), weights.dtype)
         return _Memory(jnp.sqrt(weights), zeros, zeros, one, 0 * one)
 
-    def learn(self, memory: _Memory, secant: Secant, fresh: Flag) -> _Memory:
+    def learn(self, memory: _Memory, secant: Secant, blank: Flag) -> _Memory:
         step = secant.step / memory.units
         reach = dot(step, step / secant.curvature)
         longest = jnp.maximum(reach, 0.9 * memory.longest_reach)

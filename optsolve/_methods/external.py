@@ -2,33 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
-from optsolve._iteration.convergence import (
-    Evidence,
-    Past,
-    is_explained,
-    weigh_linearisation,
-)
-from optsolve._iteration.method import Context, Method, Proposal, Solver, Stage
-from optsolve._linear.vectors import (
-    Flag,
-    Vector,
-    all_finite,
-    divide,
-    largest,
-    norm,
+from optsolve._linear.vectors import Flag, Vector, all_finite, divide, largest, norm
+from optsolve._methods.method import (
+    STUCK,
+    Context,
+    Method,
+    Proposal,
+    Solver,
+    Stage,
+    Turn,
 )
 from optsolve._models.dense import QRModel
 from optsolve._models.hessian import HessianModel
+from optsolve._models.model import Local, Model, Residual, Slope, Unverified
 from optsolve._problem.optimality import Kind
-from optsolve._problem.problem import Point, Problem
+from optsolve._problem.problem import Problem
+from optsolve._problem.tolerance import Tolerance
 from optsolve._solution import RESULTS, to_code
 
-# Up to this size an answer is checked by the Newton correction; beyond, by a probe.
+# Up to this size an answer is checked by the Newton correction; beyond, by probes.
 _DENSE_CHECK = 512
 
 
@@ -62,33 +59,41 @@ class External(Solver):
             )
 
     def stages(self, problem: Problem) -> list[Stage]:
-        dense = problem.size <= _DENSE_CHECK and any(problem.modes)
-        by_residual = problem.seeks_zero or (dense and problem.kind != "minimum")
-        method = _OnResidual if by_residual else _OnObjective
-        return [Stage(method(external=self, dense=dense))]
+        return _OnHost(external=self).stages(problem)
 
 
-class _State(NamedTuple):
-    answered: Flag
-    probing: Flag
-    condition: Float[Array, " m"]
+class _OnHost(Method):
+    """Proposes the outside solver's answer, and nothing more."""
 
-
-class _OnResidual(Method):
     external: External
-    dense: bool
     rtol: None = None
     atol: None = None
-    kind: ClassVar[Kind] = "least_squares"
+    kind: ClassVar[Kind] = "minimum"
+    starts_at_y0: ClassVar[bool] = False
+    refusal: ClassVar[RESULTS | None] = RESULTS.external_unverified
 
     def is_smooth(self) -> bool:
         return False
 
-    def wants_derivative(self, problem: Problem) -> bool:
-        return False
+    def model(self, problem: Problem) -> Model:
+        if not self.external.verify:
+            return Unverified(problem)
+        if problem.size <= _DENSE_CHECK and any(problem.modes):
+            return (HessianModel if problem.kind == "minimum" else QRModel)(problem)
+        return (Residual if problem.seeks_zero else Slope)(problem)
 
-    def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
-        problem = context.problem
+    def tolerance_at(self, tolerance: Tolerance, here: Local) -> Tolerance:
+        """An unknown that is zero may be as wrong as the others are, in effect."""
+        if self.external.atol is not None:
+            return tolerance
+        others = largest(here.y)
+        if here.lengths is not None:
+            others = divide(norm(here.lengths * here.y), here.lengths)
+        atol = tolerance.atol + tolerance.problem.epsilon**0.25 * others
+        return dataclasses.replace(tolerance, atol=atol)
+
+    def start(self, context: Context) -> tuple[Vector, Flag]:
+        problem, y = context.problem, context.y0
         answer = context.host(self.external.callable, y)
         answered = all_finite(answer)
         answer = jnp.where(answered, answer, y)
@@ -97,59 +102,12 @@ class _OnResidual(Method):
             near = problem.epsilon**0.5 * jnp.maximum(jnp.abs(answer), jnp.abs(y))
             for bound in (problem.box.lower, problem.box.upper):
                 answer = jnp.where(jnp.abs(answer - bound) <= near, bound, answer)
-        size = len(y) if self.kind == "minimum" else problem.outputs
-        return answer, _State(answered, jnp.asarray(False), jnp.zeros(size, y.dtype))
+        return answer, answered
 
-    def _by_model(self, context: Context, point: Point) -> Evidence:
-        problem, tolerance = context.problem, context.tolerance
-        model = HessianModel(problem) if self.kind == "minimum" else QRModel(problem)
-        here = model.linearise(point, None)
-        if self.external.atol is None:
-            # An unknown that is zero may be as wrong as the others are, in effect.
-            effect = divide(norm(here.lengths * point.y), here.lengths)
-            tolerance = dataclasses.replace(
-                tolerance, atol=tolerance.atol + problem.epsilon**0.25 * effect
-            )
-        past = Past(jnp.zeros_like(here.merit), jnp.abs(point.y), here.lengths)
-        seen = Evidence(at_floor=here.solved, exhausted=True).typed(point.y)
-        return weigh_linearisation(model, here, past, tolerance, point.y, seen)
-
-    def _by_probe(
-        self, context: Context, point: Point, state: _State
-    ) -> tuple[Vector, Evidence, _State]:
-        problem, y, condition = context.problem, point.y, point.value
-        if point.derivative is not None:
-            condition = problem.projected(y, point.derivative)
-        step = context.tolerance.at(y) + problem.epsilon**0.5 * largest(y)
-        step = (
-            jnp.where(condition > 0, -step, step) if len(condition) == len(y) else step
-        )
-        trial = y + jnp.where(problem.project(y + step) == y, -step, step)
-        explained = is_explained(state.condition, condition - state.condition)
-        evidence = Evidence(at_floor=state.probing & explained, exhausted=state.probing)
-        return trial, evidence, _State(state.answered, jnp.asarray(True), condition)
-
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _State
-    ) -> tuple[Proposal, _State]:
-        accepted = state.answered & finite & ~state.probing
-        trial, evidence = point.y, Evidence(error=0.0)
-        if self.external.verify and self.dense:
-            evidence = self._by_model(context, point)
-        elif self.external.verify:
-            trial, evidence, state = self._by_probe(context, point, state)
-        evidence = evidence._replace(failure=to_code(RESULTS.external_unverified))
-        evidence = evidence.refusing(
-            ~finite | evidence.diverging, RESULTS.external_unverified
-        )
-        evidence = evidence.refusing(~state.answered, RESULTS.external_error)
+    def step(self, context: Context, turn: Turn, state: Flag) -> tuple[Proposal, Flag]:
+        there = turn.there
+        ending = jnp.where(there.finite, STUCK, to_code(RESULTS.external_unverified))
+        ending = jnp.where(state, ending, to_code(RESULTS.external_error))
         return Proposal(
-            trial, accepted, evidence, self.external.verify and self.dense
+            there.y, state & there.finite, there.merit, ending=ending
         ), state
-
-
-class _OnObjective(_OnResidual):
-    kind: ClassVar[Kind] = "minimum"
-
-    def wants_derivative(self, problem: Problem) -> bool:
-        return self.external.verify

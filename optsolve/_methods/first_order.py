@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm, Stage, check_non_negative
-from optsolve._iteration.stepping import AbstractSolver
 from optsolve._linear.vectors import Vector
+from optsolve._methods.method import Norm, Stage, check_non_negative
+from optsolve._methods.stepping import AbstractSolver
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Point, Problem
 

@@ -7,11 +7,11 @@ import lineax as lx
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from optsolve._iteration.method import Norm
-from optsolve._iteration.stepping import AbstractSolver
 from optsolve._linear.cholesky import CholeskyFactors
 from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.vectors import Flag, Vector, divide, epsilon, matvec, norm, vecmat
+from optsolve._methods.method import Norm
+from optsolve._methods.stepping import AbstractSolver
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Point
 

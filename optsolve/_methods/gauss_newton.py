@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import lineax as lx
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm
-from optsolve._iteration.residual_method import ResidualMethod
 from optsolve._linear.vectors import Scalar, Vector
+from optsolve._methods.method import Norm
+from optsolve._methods.residual_method import ResidualMethod
 from optsolve._models import steps
-from optsolve._models.model import Linearisation, Model
+from optsolve._models.model import Local, Quadratic
 from optsolve._problem.optimality import Kind
 
 
@@ -37,8 +37,8 @@ class GaussNewton(LeastSquaresMethod):
     """
 
     def restricted_step(
-        self, model: Model, here: Linearisation, region: steps.Region
+        self, model: Quadratic, here: Local, region: steps.Region
     ) -> tuple[Vector, Scalar]:
         if model.problem.box is not None:  # a clipped step may not go downhill
             return super().restricted_step(model, here, region)
-        return steps.shortened(here, region), region.damping
+        return here.newton / region.share(here.newton), region.damping

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from optsolve._batching.control import select
-from optsolve._iteration.convergence import Evidence, spread_reaches_zero
-from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.vectors import Flag, Scalar, Vector
 from optsolve._methods.bracketing import bracket_of, check_scalar, width_tolerance
+from optsolve._methods.method import STUCK, Context, Method, Proposal, Turn
 from optsolve._problem.optimality import Kind
-from optsolve._problem.problem import Point, Problem
-from optsolve._solution import RESULTS
+from optsolve._problem.problem import Problem
+from optsolve._solution import RESULTS, RUNNING, outcome
 
 _SECTION = (3 - 5**0.5) / 2
 
@@ -22,20 +21,19 @@ class _State(NamedTuple):
     best: Scalar
     right: Scalar
     value: Scalar
-    beaten: Scalar  # the value at the end that was moved last
     last: Flag  # whether the trial is the bound that the search ran into
 
 
-def _narrowed(state: _State, point: Point, finite: Flag) -> tuple[_State, Flag]:
-    """The worse of the two inner points becomes an end. Also whether `point` won."""
-    at, value = point.y[0], jnp.where(finite, point.value, jnp.inf)
-    # A bound wins a tie, so that it is seen to be active.
-    better = finite & ((value < state.value) | state.last & (value == state.value))
+def _narrowed(state: _State, at: Scalar, value: Scalar) -> tuple[_State, Flag]:
+    better = (value < state.value) | state.last & (value == state.value) & (
+        value < jnp.inf
+    )
     best, loser = select(better, (at, state.best), (state.best, at))
     left = jnp.where(loser < best, loser, state.left)
     right = jnp.where(loser > best, loser, state.right)
-    values = jnp.minimum(value, state.value), jnp.maximum(value, state.value)
-    return _State(left, best, right, *values, state.last), better
+    return _State(
+        left, best, right, jnp.minimum(value, state.value), state.last
+    ), better
 
 
 class GoldenSearch(Method):
@@ -49,6 +47,7 @@ class GoldenSearch(Method):
     atol: PyTree = None
     verbose: Any = False
     kind: ClassVar[Kind] = "minimum"
+    starts_at_y0: ClassVar[bool] = False
     default_powers: ClassVar[tuple[float, float]] = (0.5, 0.75)
 
     def check(self, problem: Problem) -> None:
@@ -57,38 +56,31 @@ class GoldenSearch(Method):
     def is_smooth(self) -> bool:
         return False
 
-    def wants_derivative(self, problem: Problem) -> bool:
-        return False
-
-    def start(self, context: Context, y: Vector) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _State]:
         lower, upper = bracket_of(self, context)
         first, unknown = (
             lower + _SECTION * (upper - lower),
             jnp.full_like(lower, jnp.inf),
         )
-        return first[None], _State(
-            lower, first, upper, unknown, unknown, jnp.asarray(False)
-        )
+        return first[None], _State(lower, first, upper, unknown, jnp.asarray(False))
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _State
+    def step(
+        self, context: Context, turn: Turn, state: _State
     ) -> tuple[Proposal, _State]:
         lower, upper = bracket_of(self, context)
-        new, better = _narrowed(state, point, finite)
+        new, better = _narrowed(state, turn.there.y[0], turn.there.merit)
         left, best, right = new.left, new.best, new.right
         far = jnp.where(right - best > best - left, right, left)
         trial = best + _SECTION * (far - best)
         closed = (right - left <= width_tolerance(context, best)) | (trial == best)
         done = state.last | closed & (left != lower) & (right != upper)
         trial = jnp.where(closed, jnp.where(left == lower, lower, upper), trial)
-
-        highest = jnp.maximum(new.beaten, state.beaten)
-        no_root = context.problem.seeks_zero and ~spread_reaches_zero(
-            new.value, highest
+        ending = outcome(
+            (~jnp.isfinite(upper - lower), RESULTS.bad_bracket),
+            (done & (new.value == jnp.inf), RESULTS.nonfinite_input),
         )
-        evidence = (
-            Evidence(at_floor=done, spurious=no_root, exhausted=done)
-            .refusing(done & ~jnp.isfinite(new.value), RESULTS.nonfinite_input)
-            .refusing(~jnp.isfinite(upper - lower), RESULTS.bad_bracket)
+        ending = jnp.where(done & (ending == RUNNING), STUCK, ending)
+        proposal = Proposal(
+            trial[None], better, jnp.full_like(best, jnp.inf), 0, ending
         )
-        return Proposal(trial[None], better, evidence), new._replace(last=closed)
+        return proposal, new._replace(last=closed)

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 import lineax as lx
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm
-from optsolve._iteration.residual_method import ResidualMethod
 from optsolve._linear.vectors import Scalar, Vector
 from optsolve._methods.gauss_newton import LeastSquaresMethod
+from optsolve._methods.method import Norm
+from optsolve._methods.residual_method import ResidualMethod
 from optsolve._models import steps
-from optsolve._models.model import Linearisation, Model
+from optsolve._models.model import Local, Quadratic
 from optsolve._problem.optimality import Kind
 
 # How closely a damped step matches the radius: MINPACK's, and Optimistix's default.
@@ -24,7 +24,7 @@ class LevenbergMarquardt(LeastSquaresMethod):
     """
 
     def restricted_step(
-        self, model: Model, here: Linearisation, region: steps.Region
+        self, model: Quadratic, here: Local, region: steps.Region
     ) -> tuple[Vector, Scalar]:
         return steps.levenberg_marquardt(model, here, region, _ACCURACY)
 
@@ -51,7 +51,7 @@ class IndirectLevenbergMarquardt(ResidualMethod):
         return self.lambda_0
 
     def restricted_step(
-        self, model: Model, here: Linearisation, region: steps.Region
+        self, model: Quadratic, here: Local, region: steps.Region
     ) -> tuple[Vector, Scalar]:
         accuracy = getattr(self.root_finder, "rtol", None) or _INDIRECT_ACCURACY
         return steps.levenberg_marquardt(model, here, region, accuracy)

@@ -6,9 +6,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Solver, Stage
 from optsolve._methods.auto import Auto
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
+from optsolve._methods.method import Solver, Stage
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Problem
 

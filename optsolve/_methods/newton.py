@@ -1,31 +1,62 @@
 """Newton's method for roots, and its variants that take fewer Jacobians."""
 
-import math
-from typing import Any, ClassVar
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import lineax as lx
+import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm
-from optsolve._iteration.residual_method import ResidualMethod
+from optsolve._batching.control import when
+from optsolve._linear.vectors import Scalar, Vector, all_finite, count
+from optsolve._methods.method import (
+    STUCK,
+    Context,
+    Norm,
+    Proposal,
+    Stage,
+    Turn,
+    model_of,
+)
+from optsolve._methods.residual_method import ResidualMethod
+from optsolve._methods.trust_region import estimated_error, is_polished
 from optsolve._models.dense import LUModel, SecantModel
-from optsolve._models.model import Model
+from optsolve._models.model import Quadratic
+from optsolve._models.reusable import Reusable
+from optsolve._models.steps import Region
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Problem
+from optsolve._solution import RUNNING
 
 # From this size a Jacobian and its factors cost many times a step with old ones.
 _WORTH_REUSING = 64
 # A Jacobian is kept while each step cuts the residual to this share. The costlier a new
 # one is assumed to be, the slower the convergence that is put up with.
 _NEWTON_RATE, _CHORD_RATE, _BROYDEN_RATE = 0.25, 0.55, 0.65
+# Full steps that may gain nothing, once damping has failed too.
+_WANDER = 16
+# An unknown that grows by this factor may have leapt onto a plateau, from which damping
+# would never return. So that point is kept only if it cuts the residual to this share.
+_LEAP, _AFTER_LEAP = 10, 1e-3
+# A full step on a power or an exponential leaves at most `1 / e` of the residual.
+_CONVERGING = 0.4
+_ASTRAY = 4  # such steps that any other counts for, towards a stall
+
+
+class _Memory(NamedTuple):
+    region: Region
+    last_merit: Scalar  # of the latest point, which need not be the best
 
 
 class Newton(ResidualMethod):
     """Newton's method, with a dogleg trust region that takes over from poor starts.
 
-    A large Jacobian is reused while steps converge quickly. A Krylov `linear_solver`
-    makes the method matrix-free. `kappa` and `cauchy_termination` are accepted for
-    Optimistix's sake; the shared stopping rule replaces both.
+    It takes full steps for as long as they gain, even uphill, since a stiff kink can be
+    crossed no other way. A large Jacobian is reused while they converge quickly. A
+    Krylov `linear_solver` makes the method matrix-free. `kappa` and
+    `cauchy_termination` are accepted for Optimistix's sake; the shared stopping rule
+    replaces both.
     """
 
     rtol: Any = None
@@ -37,8 +68,53 @@ class Newton(ResidualMethod):
     verbose: Any = False
     kind: ClassVar[Kind] = "root"
 
-    def wants_reuse(self, problem: Problem) -> float:
+    def reuse_below(self, problem: Problem) -> float:
         return _NEWTON_RATE if problem.size >= _WORTH_REUSING else 0.0
+
+    def model(self, problem: Problem) -> Quadratic:
+        model = super().model(problem)
+        if isinstance(model, Reusable) and getattr(model, "square", True):
+            return dataclasses.replace(model, reuse_below=self.reuse_below(problem))
+        return model
+
+    def stages(self, problem: Problem) -> list[Stage]:
+        # The driver's stall rule is the watchdog of Nocedal and Wright, section 15.6.
+        return [
+            Stage(self, _ASTRAY * self.patience, damped=False),
+            Stage(self, 2 * self.patience),
+            Stage(self, _ASTRAY * _WANDER, from_start=True, damped=False),
+        ]
+
+    def start(self, context: Context) -> tuple[Vector, Any]:
+        y, region = super().start(context)
+        return y, _Memory(region, jnp.zeros((), y.dtype))
+
+    def _full_step(self, context: Context, turn: Turn, last_merit: Scalar) -> Proposal:
+        there, model = turn.there, model_of(self, context)
+        leapt = ((jnp.abs(there.y) > _LEAP * turn.extent) & (turn.extent > 0)).any()
+        better = there.merit < jnp.where(leapt, _AFTER_LEAP, 1) * turn.here.merit
+        accepted = turn.deciding(better | is_polished(context, turn))[0]
+        trial = context.problem.project(there.y + there.newton)
+        goes_on = there.finite & all_finite(trial) & (trial != there.y).any()
+        return Proposal(
+            trial,
+            accepted,
+            jnp.where(accepted, estimated_error(context, model, turn), jnp.inf),
+            # After an overshoot it may converge for many steps before it sets a record.
+            wasted=jnp.where(there.merit < _CONVERGING * last_merit, count(1), _ASTRAY),
+            ending=jnp.where(goes_on, RUNNING, STUCK),
+            jammed=jnp.asarray(False),
+        )
+
+    def step(self, context: Context, turn: Turn, state: Any) -> tuple[Proposal, Any]:
+        full = self._full_step(context, turn, state.last_merit), state.region
+
+        def damped() -> tuple[Proposal, Region]:
+            proposal, region = super(Newton, self).step(context, turn, state.region)
+            return proposal._replace(wasted=proposal.wasted.astype(np.int32)), region
+
+        proposal, region = when(turn.damped, damped, full)
+        return proposal, _Memory(region, turn.there.merit)
 
 
 class Chord(Newton):
@@ -47,7 +123,7 @@ class Chord(Newton):
     `linear_solver`, `kappa` and `cauchy_termination` are as for `Newton`.
     """
 
-    def wants_reuse(self, problem: Problem) -> float:
+    def reuse_below(self, problem: Problem) -> float:
         return _CHORD_RATE
 
 
@@ -59,19 +135,11 @@ class Broyden(Newton):
     `Newton`.
     """
 
-    def choose_model(self, problem: Problem) -> Model:
-        model = super().choose_model(problem)
-        return SecantModel(problem, True) if isinstance(model, LUModel) else model
+    def model(self, problem: Problem) -> Quadratic:
+        model = super().model(problem)
+        if isinstance(model, LUModel):
+            return SecantModel(problem, reuse_below=_BROYDEN_RATE)
+        return model
 
-    def wants_reuse(self, problem: Problem) -> float:
+    def reuse_below(self, problem: Problem) -> float:
         return _BROYDEN_RATE
-
-
-class UndampedNewton(Newton):
-    """Takes every finite step, even uphill, so a minimum of `|r|` cannot hold it."""
-
-    def wants_reuse(self, problem: Problem) -> float:
-        return 0.0
-
-    def sufficient_cut(self, share: Any) -> Any:
-        return math.inf

@@ -6,12 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from optsolve._iteration.descent import DescentMethod, Secant
-from optsolve._iteration.method import Norm
-from optsolve._linear.vectors import Flag, Scalar, Vector, dot, matvec
+from optsolve._linear.vectors import Flag, Matrix, Scalar, Vector, dot, matvec
+from optsolve._methods.descent import DescentMethod, Secant
+from optsolve._methods.method import Norm
 from optsolve._problem.problem import Problem, check_dense_size
-
-Matrix = Float[Array, "n n"]
 
 
 def _outer(a: Vector, b: Vector) -> Matrix:
@@ -40,12 +38,12 @@ class BFGS(DescentMethod):
     def forget(self, weights: Vector) -> Matrix:
         return jnp.eye(len(weights), dtype=weights.dtype) * weights[None]
 
-    def learn(self, memory: Matrix, secant: Secant, fresh: Flag) -> Matrix:
+    def learn(self, memory: Matrix, secant: Secant, blank: Flag) -> Matrix:
         image = matvec(memory, secant.change)
         # The update soon shrinks a matrix that is too large but is slow to grow one
         # that is too small, so after the first step scale only up (Al-Baali, 1998).
         ratio = secant.curvature / dot(secant.change, image)
-        factor = jnp.where(fresh, ratio, jnp.clip(ratio, 1, 100))
+        factor = jnp.where(blank, ratio, jnp.clip(ratio, 1, 100))
         return self._update(factor * memory, factor * image, secant)
 
     def _update(self, inverse: Matrix, image: Vector, secant: Secant) -> Matrix:
@@ -103,7 +101,7 @@ class LBFGS(DescentMethod):
         rows = jnp.zeros((self.history_length, len(weights)), weights.dtype)
         return _Pairs(rows, rows, rows[:, 0], weights)
 
-    def learn(self, memory: _Pairs, secant: Secant, fresh: Flag) -> _Pairs:
+    def learn(self, memory: _Pairs, secant: Secant, blank: Flag) -> _Pairs:
         push = lambda rows, new: jnp.concatenate([new[None], rows[:-1]])
         ratio = secant.curvature / dot(secant.change, memory.diagonal * secant.change)
         return _Pairs(

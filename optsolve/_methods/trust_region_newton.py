@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from jaxtyping import PyTree
 
-from optsolve._iteration.method import Norm
-from optsolve._iteration.trust_region import TrustRegionMethod
 from optsolve._linear.vectors import Scalar, Vector
+from optsolve._methods.method import Norm
+from optsolve._methods.trust_region import TrustRegionMethod
 from optsolve._models.hessian import HessianModel
-from optsolve._models.model import Linearisation, Model
+from optsolve._models.model import Local, Quadratic
 from optsolve._models.steps import Region
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Problem
@@ -23,17 +23,13 @@ class TrustRegionNewton(TrustRegionMethod):
     verbose: Any = False
     kind: ClassVar[Kind] = "minimum"
 
-    def model(self, problem: Problem, differentiable: bool = False) -> Model:
-        return HessianModel(problem, differentiable=differentiable)
-
-    def wants_derivative(self, problem: Problem) -> bool:
-        return True
+    def model(self, problem: Problem) -> Quadratic:
+        return HessianModel(problem)
 
     def forms_matrix(self, problem: Problem) -> bool:
         return True
 
     def restricted_step(
-        self, model: Model, here: Linearisation, region: Region
+        self, model: HessianModel, here: Local, region: Region
     ) -> tuple[Vector, Scalar]:
-        assert isinstance(model, HessianModel)
         return model.restricted_step(here, region.radius), region.damping

@@ -14,13 +14,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from optsolve._jax.fusion import once
 from optsolve._jax.modes import forward_variant
 from optsolve._linear import kernels
 from optsolve._linear.qr import rank_tolerance
-from optsolve._linear.vectors import Scalar, Vector, dot, epsilon, matvec, normaliser
-from optsolve._models.model import Linearisation, Model, unit_residual
-from optsolve._problem.problem import Point, Problem
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    dot,
+    epsilon,
+    matvec,
+    norm,
+    normaliser,
+)
+from optsolve._models.model import Local, Quadratic, finite_or_worst, unit_residual
+from optsolve._problem.problem import Evaluation, Problem
+from optsolve._xla import once
 
 Columns = Float[Array, "individuals k+s m"]
 
@@ -109,17 +118,20 @@ class _Factor(NamedTuple):
         return own, _substitute(self.shared, rest, True)
 
 
-class BorderedModel(Model):
+class BorderedModel(Quadratic):
     """The residuals must be each individual's in turn, and equally many."""
 
     blocks: Blocks
 
-    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
-        blocks, y, merit = self.blocks, point.y, self.merit(point)
+    def updated(self, seen: Evaluation, last: Local, wanted: Flag) -> tuple[Local, Any]:
+        return self.at(seen), 1
+
+    def at(self, seen: Evaluation) -> Local:
+        blocks, y, merit = self.blocks, seen.y, norm(seen.value)
         columns = blocks.columns(products(self.problem, y), y)
-        residual = unit_residual(point, merit).reshape(len(columns), 1, -1)
-        sizes, gradient = jnp.abs(columns), blocks.gather((columns * residual).sum(2))
-        own, shared = blocks.split(blocks.gather(sizes.sum(2)))
+        residual = unit_residual(seen, merit).reshape(len(columns), 1, -1)
+        gradient = blocks.gather((columns * residual).sum(2))
+        own, shared = blocks.split(blocks.gather(jnp.abs(columns).sum(2)))
         inverse_units = normaliser(blocks.join(own, shared / len(columns)))
         free = self.problem.free(y, gradient)
         weights = inverse_units if free is None else jnp.where(free, inverse_units, 0)
@@ -133,28 +145,24 @@ class BorderedModel(Model):
         )
         rotated = blocks.join(factor.own[:, :, -1], factor.shared[:, -1])
         squares = blocks.gather(jnp.square(lax.stop_gradient(columns)).sum(2))
-        here = Linearisation.at(
+        return Local(
             y,
-            merit,
-            (factor, 1 / inverse_units),
+            finite_or_worst(merit, y, gradient),
             gradient,
-            jnp.sqrt(squares) / inverse_units,
-        )._replace(
             newton=blocks.join(*factor.step()) * (-merit * inverse_units),
             decrement=dot(rotated, rotated),
-            constant=sizes.sum() == 0,
+            lengths=jnp.sqrt(squares) / inverse_units,
+            data=(factor, 1 / inverse_units),
         )
-        multiply_abs = lambda v: (sizes * blocks.spread(v)[:, :, None]).sum(1).ravel()
-        return self.summarise(here, point.value, multiply_abs)
 
-    def image(self, here: Linearisation, step: Vector) -> Vector:
+    def image(self, here: Local, step: Vector) -> Vector:
         factor, units = here.data
         own = (factor.own[:, :, :-1] * self.blocks.spread(units * step)[:, None]).sum(2)
         shared = matvec(factor.shared[:, :-1], self.blocks.split(units * step)[1])
         return self.blocks.join(own, shared)
 
     def damped(
-        self, here: Linearisation, scale: Vector, damping: Scalar
+        self, here: Local, scale: Vector, damping: Scalar
     ) -> tuple[Vector, Scalar]:
         (factor, units), blocks = here.data, self.blocks
 

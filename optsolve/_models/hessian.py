@@ -4,15 +4,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from optsolve._linear.direct import Factors
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
+    MANY_ROUNDINGS,
     Flag,
+    Matrix,
     Scalar,
     Vector,
-    all_finite,
     divide,
     dot,
     largest,
@@ -23,14 +24,22 @@ from optsolve._linear.vectors import (
     tiny,
     vecmat,
 )
-from optsolve._models.model import Linearisation, Model, without_zeros
-from optsolve._problem.problem import Point
-
-Matrix = Float[Array, "n n"]
+from optsolve._models.model import (
+    Derivative,
+    Local,
+    Quadratic,
+    Slope,
+    finite_or_worst,
+    without_zeros,
+)
+from optsolve._problem.problem import Evaluation
+from optsolve._problem.tolerance import Tolerance, objective_noise
 
 _SECULAR_STEPS = 8  # Newton's method on the secular equation needs two or three
 # Of an unknown, as a share of what its coupling to others suggests.
 _LEAST_LENGTH = 0.01
+# The fall in minus a log likelihood over that distance, within which it is quadratic.
+_ONE_STANDARD_ERROR = 0.5
 
 
 class _Spectral(Factors):
@@ -49,7 +58,6 @@ class _Curvature(NamedTuple):
     gradient: Vector
     values: Vector  # the eigenvalues, least first
     vectors: Matrix
-    rounding: Vector  # of the gradient
 
 
 def _lengths(hessian: Matrix) -> Vector:
@@ -74,21 +82,25 @@ def _curvatures(data: _Curvature, epsilon: float) -> tuple[Vector, Vector]:
     return quotients(hessian, vectors), rounding + tiny(sizes.dtype)
 
 
-class HessianModel(Model):
+class HessianModel(Quadratic):
     """Decreases are in the objective's units."""
 
     of_residuals: ClassVar[bool] = False
+
+    @property
+    def derivative(self) -> Derivative:
+        return "gradient"
 
     def _step(self, data: _Curvature, shift: Any, inverses: Vector) -> Vector:
         matrix = data.hessian + shift * jnp.eye(len(inverses), dtype=inverses.dtype)
         return -self.solve(matrix, _Spectral(data.vectors, inverses), data.gradient)
 
-    def _newton(self, data: _Curvature) -> tuple[Vector, Scalar, Flag, Flag]:
-        """The step, its decrease, if this is a saddle, and if a direction is flat."""
+    def _newton(self, data: _Curvature, rounding: Vector) -> tuple[Vector, Scalar]:
+        """The step and its decrease, given the `rounding` of the scaled gradient."""
         epsilon = self.problem.epsilon
         values, least = _curvatures(data, epsilon)
         parts = lax.stop_gradient(vecmat(data.gradient, data.vectors))
-        noise = vecmat(data.rounding, jnp.abs(data.vectors)) + epsilon * norm(parts)
+        noise = vecmat(rounding, jnp.abs(data.vectors)) + epsilon * norm(parts)
         straight = values <= least
         flat = straight & (jnp.abs(parts) <= FEW_ROUNDINGS * noise)
         step = self._step(data, 0, jnp.where(flat, 0, 1 / jnp.maximum(values, least)))
@@ -100,53 +112,31 @@ class HessianModel(Model):
         return (
             jnp.where(endless, jnp.inf, step / data.scale),
             jnp.where(saddle | overflowed, jnp.inf, decrease),
-            saddle,
-            flat.any(),
         )
 
-    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
-        problem, (y, value, gradient) = self.problem, point
-        assert gradient is not None
-        hessian, free = problem.hessian(y), problem.free(y, gradient)
-        finite = all_finite(hessian) & all_finite(gradient)
-        hessian = jnp.where(
-            finite if free is None else finite & free[:, None] & free[None], hessian, 0
-        )
-        lengths = _lengths(hessian)
-        lengths = (
-            lengths if previous is None else jnp.maximum(lengths, previous.lengths)
-        )
+    def hessian_in(self, seen: Evaluation) -> Matrix:
+        return self.problem.hessian(seen.y)
+
+    def at(self, seen: Evaluation, least_lengths: Any = 0) -> Local:
+        here, hessian = Slope(self.problem).at(seen), self.hessian_in(seen)
+        merit = finite_or_worst(here.merit, hessian)
+        free = self.problem.free(here.y, here.gradient)
+        kept = True if free is None else free[:, None] & free[None]
+        hessian = jnp.where((merit < jnp.inf) & kept, hessian, 0)
+        lengths = jnp.maximum(_lengths(hessian), least_lengths)
         scale = without_zeros(lengths)
         scaled = hessian / scale[:, None] / scale[None]
-        data = _Curvature(
-            scale,
-            scaled,
-            mask(free, gradient) / scale,
-            *jnp.linalg.eigh(lax.stop_gradient(scaled)),
-            rounding=lax.stop_gradient(
-                matvec(jnp.abs(hessian), problem.spacing(y)) / scale
-            ),
-        )
-        newton, decrement, saddle, flat = self._newton(data)
-        # A slope that is called flat may be several times the rounding error.
-        hidden = jnp.where(flat, FEW_ROUNDINGS**2 * data.rounding, data.rounding)
-        return Linearisation(
-            y,
-            value,
-            newton=mask(free, newton),
-            decrement=decrement,
-            finite=finite,
-            solved=value == 0
-            if problem.seeks_zero
-            else (data.gradient == 0).all() & ~saddle,
-            data=data._replace(rounding=hidden),
-            gradient=gradient,
-            lengths=lengths,
-            noise=FEW_ROUNDINGS * problem.epsilon * jnp.abs(value),
-            constant=jnp.asarray(False),
-        )
+        spectrum = jnp.linalg.eigh(lax.stop_gradient(scaled))
+        data = _Curvature(scale, scaled, mask(free, here.gradient) / scale, *spectrum)
+        rounding = matvec(jnp.abs(hessian), self.problem.spacing(here.y)) / scale
+        newton, decrement = self._newton(data, lax.stop_gradient(rounding))
+        known = here.y, merit, here.gradient, mask(free, newton)
+        return Local(*known, decrement, lengths, data)
 
-    def restricted_step(self, here: Linearisation, radius: Scalar) -> Vector:
+    def updated(self, seen: Evaluation, last: Local, wanted: Flag) -> tuple[Local, Any]:
+        return self.at(seen, last.lengths), 0
+
+    def restricted_step(self, here: Local, radius: Scalar) -> Vector:
         """The model's minimum within the radius (Nocedal and Wright, section 4.3)."""
         data: _Curvature = here.data
         parts = lax.stop_gradient(vecmat(data.gradient, data.vectors)) / radius
@@ -171,28 +161,79 @@ class HessianModel(Model):
             self.problem.free(here.y, here.gradient), step * (radius / data.scale)
         )
 
-    def merit(self, point: Point) -> Scalar:
-        return point.value
+    def step_against(self, here: Local, gradient: Vector) -> Vector:
+        data = here.data._replace(gradient=gradient / here.data.scale)
+        return self._step(data, 0, divide(1, jnp.abs(data.values))) / data.scale
 
-    def decrease(self, here: Linearisation, merit: Scalar) -> Scalar:
+    def weight(self, here: Local) -> Any:
+        return 1
+
+    def decrease(self, here: Local, merit: Scalar) -> Scalar:
         return here.merit - merit
 
-    def slope(self, at: Linearisation, step: Vector, base: Linearisation) -> Scalar:
+    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
         return -dot(at.gradient, step)
 
-    def image(self, here: Linearisation, step: Vector) -> Vector:
+    def image(self, here: Local, step: Vector) -> Vector:
         return matvec(here.data.hessian, here.data.scale * step)
 
-    def predict(self, here: Linearisation, step: Vector) -> tuple[Scalar, Scalar]:
+    def predict(self, here: Local, step: Vector) -> tuple[Scalar, Scalar]:
         slope = self.slope(here, step, here)
         return slope - dot(here.data.scale * step, self.image(here, step)) / 2, slope
 
-    def distance(self, here: Linearisation, scale: Vector) -> Scalar:
-        return jnp.sqrt(here.decrement)
+    def rounding(self, here: Local) -> Scalar:
+        return FEW_ROUNDINGS * self.problem.epsilon * jnp.abs(here.merit)
 
-    def region_lengths(self, here: Linearisation, before: Vector) -> Vector:
+    def noise(self, here: Local, first_merit: Scalar) -> Scalar:
+        shortest = self.problem.epsilon * jnp.square(here.data.scale * here.y).min()
+        return objective_noise(self.problem, here.merit, first_merit) + shortest
+
+    def region_scale(self, here: Local, before: Vector, fresh: Flag) -> Vector:
         return here.lengths
 
-    def first_radius(self, here: Linearisation, scale: Vector) -> Scalar:
+    def first_radius(self, here: Local, scale: Vector) -> Scalar:
         radius = jnp.maximum(norm(scale * here.y) / 2, norm(here.data.gradient))
         return jnp.where(radius > 0, radius, norm(scale))
+
+
+class LikelihoodModel(HessianModel):
+    """Minus a log likelihood, whose evaluations bring their Hessian with them.
+
+    Its scaled unknowns are in standard errors, more or less.
+    """
+
+    def hessian_in(self, seen: Evaluation) -> Matrix:
+        assert seen.hessian is not None
+        return seen.hessian
+
+    def at(self, seen: Evaluation, least_lengths: Any = 0) -> Local:
+        # The information gives a scale also where the cost happens not to curve.
+        assert seen.information is not None
+        informed = jnp.sqrt(seen.information)
+        return super().at(seen, jnp.fmax(least_lengths / 2, informed))
+
+    def _newton(self, data: _Curvature, rounding: Vector) -> tuple[Vector, Scalar]:
+        """The Hessian is no better than the solves inside an evaluation."""
+        epsilon = self.problem.epsilon
+        values = jnp.maximum(jnp.abs(data.values), epsilon ** (2 / 3))
+        step, saddle = (
+            self._step(data, 0, 1 / values),
+            data.values[0] < -(epsilon ** (1 / 3)),
+        )
+        decrease = jnp.abs(dot(data.gradient, step)) / 2
+        return jnp.where(saddle, jnp.inf, step / data.scale), jnp.where(
+            saddle, jnp.inf, decrease
+        )
+
+    def error(self, tolerance: Tolerance, here: Local, correction: Vector) -> Scalar:
+        """Against the root of `rtol`, as a number of standard errors."""
+        return jnp.sqrt(2 * here.decrement / tolerance.rtol)
+
+    def rounding(self, here: Local) -> Scalar:
+        return MANY_ROUNDINGS * self.problem.epsilon * jnp.abs(here.merit)
+
+    def noise(self, here: Local, first_merit: Scalar) -> Scalar:
+        return _ONE_STANDARD_ERROR + self.rounding(here)
+
+    def first_radius(self, here: Local, scale: Vector) -> Scalar:
+        return jnp.maximum(norm(here.data.gradient), 1)

@@ -12,6 +12,7 @@ from optsolve._linear.krylov import function_operator, innermost, loosened
 from optsolve._linear.primitive import solve
 from optsolve._linear.system import System
 from optsolve._linear.vectors import (
+    Flag,
     Scalar,
     Vector,
     divide,
@@ -22,9 +23,9 @@ from optsolve._linear.vectors import (
     normaliser,
     probe,
 )
-from optsolve._models.inexact import InexactModel
-from optsolve._models.model import Linearisation, unit_residual
-from optsolve._problem.problem import Point
+from optsolve._models.model import Local, finite_or_worst, unit_residual
+from optsolve._models.sparse import InexactModel
+from optsolve._problem.problem import Evaluation
 
 # The loosest relative accuracy of a linear solve: enough for its step to be the error.
 _LOOSEST_FORCING = 0.01
@@ -42,49 +43,41 @@ class MatrixFreeModel(InexactModel):
 
     solver: lx.AbstractLinearSolver
 
-    def _forcing(self, remaining: Scalar, previous: Linearisation | None) -> Scalar:
+    def _forcing(self, remaining: Scalar, last: Local | None) -> Scalar:
         """Eisenstat and Walker's (1996) second choice, with their safeguard."""
-        if previous is None:
+        if last is None:
             return jnp.full_like(remaining, _LOOSEST_FORCING)
-        rate = divide(remaining, previous.data.remaining, 1)
-        forcing = 0.9 * jnp.maximum(rate, previous.data.forcing) ** 2
+        rate = divide(remaining, last.data.remaining, 1)
+        forcing = 0.9 * jnp.maximum(rate, last.data.forcing) ** 2
         return jnp.clip(forcing, self.problem.epsilon**0.5, _LOOSEST_FORCING)
 
-    def _gradient(self, point: Point, merit: Scalar) -> Vector:
+    def _gradient(self, seen: Evaluation, merit: Scalar) -> Vector:
         problem = self.problem
-        if (
-            problem.modes.reverse
-            or problem.given_jacobian is not None
-            or not self.square
-        ):
-            return problem.transposed_jacobian(point.y)(unit_residual(point, merit))
-        return jnp.zeros_like(point.y)  # the dogleg is then a straight line
+        transposable = problem.modes.reverse or problem.given_jacobian is not None
+        if transposable or not self.square:
+            return problem.transposed_jacobian(seen.y)(unit_residual(seen, merit))
+        return jnp.zeros_like(seen.y)  # the dogleg is then a straight line
 
-    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
-        problem, y, merit = self.problem, point.y, self.merit(point)
+    def at(self, seen: Evaluation, last: Local | None = None) -> Local:
+        problem, y, merit = self.problem, seen.y, norm(seen.value)
         push, signs = problem.jacobian_operator(y).mv, probe(len(y), y.dtype)
-        gain, gradient = norm(push(signs)) / norm(signs), self._gradient(point, merit)
-        remaining = (
-            merit if self.square else merit * norm(problem.projected(y, gradient))
-        )
-        data = _Products(
-            point.value, gain, self._forcing(remaining, previous), remaining
-        )
-        here = Linearisation.at(y, merit, data, gradient, jnp.full_like(y, gain))
+        gain, gradient = norm(push(signs)) / norm(signs), self._gradient(seen, merit)
+        remaining = merit * (1 if self.square else norm(problem.projected(y, gradient)))
+        data = _Products(seen.value, gain, self._forcing(remaining, last), remaining)
+        merit = finite_or_worst(merit + 0 * gain, y, gradient)
+        here = Local(y, merit, gradient, lengths=jnp.full_like(y, gain), data=data)
         if self.square:
-            newton = self._solve(here, push, -point.value, problem.tags)
+            newton = self._solve(here, push, -seen.value, problem.tags)
         else:
             newton = self.damped_step(here, jnp.zeros_like(y))
-        here = self.with_step(here, newton, push(newton), remaining > 0)
-        # Random signs stand in for `|J|`, but not well enough to judge single rows.
-        summary = self.summarise(
-            here, point.value, lambda v: 2 * jnp.abs(push(signs * v))
-        )
-        return summary._replace(consistent=here.decrement > 0.5, underflowing=False)
+        return self.with_step(here, newton, push(newton))
+
+    def updated(self, seen: Evaluation, last: Local, wanted: Flag) -> tuple[Local, Any]:
+        return self.at(seen, last), 1
 
     def _solve(
         self,
-        here: Linearisation,
+        here: Local,
         multiply: Callable[[Array], Array],
         vector: Array,
         tags: Any,
@@ -100,14 +93,14 @@ class MatrixFreeModel(InexactModel):
         system = System(operator, solver, self.problem.krylov_options(solver, here.y))
         return solve(system.factorised(), size * vector).value * (unit / size)
 
-    def slope(self, at: Linearisation, step: Vector, base: Linearisation) -> Scalar:
+    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
         rate = dot(at.data.residual / base.merit, self.image(at, step))
         return -2 * rate / base.merit
 
-    def image(self, here: Linearisation, step: Vector) -> Float[Array, " m"]:
+    def image(self, here: Local, step: Vector) -> Float[Array, " m"]:
         return self.problem.jacobian_operator(here.y).mv(step)
 
-    def damped_step(self, here: Linearisation, weights: Vector) -> Vector:
+    def damped_step(self, here: Local, weights: Vector) -> Vector:
         free, weights = (
             self.problem.free(here.y, here.gradient),
             lax.stop_gradient(weights),

@@ -1,8 +1,7 @@
-"""A local model: what a trust region needs to know of the problem near one point."""
+"""What is known of the problem near one point: a value, a gradient, or a quadratic."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,152 +10,207 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from optsolve._linear.direct import Factors
+from optsolve._linear.lu import LUFactors
 from optsolve._linear.primitive import solve_factorised
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
     Flag,
     Scalar,
     Vector,
-    all_finite,
     divide,
     dot,
     largest,
     norm,
-    tiny,
+    vecmat,
 )
-from optsolve._problem.problem import Point, Problem
+from optsolve._problem.problem import Evaluation, Problem
+from optsolve._problem.tolerance import Tolerance, noise_share
+
+# With fewer degrees of freedom than this a standard error is itself in doubt.
+_FEW_DEGREES = 16
+# A step of this many standard errors changes no conclusion drawn from a fit.
+UNIMPORTANT = 0.25
+
+Derivative = Literal["gradient", "jacobian"] | None
 
 
-class Linearisation(NamedTuple):
-    """What is known at one point. The last fields may wait for `Model.complete`."""
+class Local(NamedTuple):
+    """A model at one point. It leaves as `None` what it does not know."""
 
     y: Vector
-    merit: Scalar  # `|r|`, or a minimiser's objective
-    newton: Vector  # the undamped step, which is also the estimated error
-    decrement: Scalar  # the decrease predicted for it
-    finite: Flag
-    solved: Flag  # whether every residual is at its rounding level
-    data: Any  # the model's own
+    merit: Scalar  # `|r|` or the objective; infinite if anything here is not finite
     gradient: Any = None  # of `merit`
+    newton: Any = None  # the step to the model's solution, and so the estimated error
+    decrement: Any = None  # the decrease that is predicted for that step
     lengths: Any = None  # of the Jacobian's columns
-    noise: Any = None  # the rounding error of a decrease
-    constant: Any = None  # whether no unknown has any effect, as on a plateau
-    consistent: Any = True  # whether the Newton step would remove the residual
-    underflowing: Any = False  # whether an equation is about to vanish by underflow
+    data: Any = None  # the model's own
 
-    @classmethod
-    def at(
-        cls, y: Vector, merit: Scalar, data: Any, gradient: Vector, lengths: Vector
-    ) -> "Linearisation":
-        """One that still lacks its step and its summary."""
-        unknown: Any = None
-        return cls(
-            y, merit, unknown, unknown, unknown, unknown, data, gradient, lengths
-        )
+    @property
+    def finite(self) -> Flag:
+        return self.merit < jnp.inf
 
 
-def unit_residual(point: Point, merit: Scalar) -> Float[Array, " m"]:
-    return point.value * (1 / jnp.where(merit > 0, merit, 1))
+def finite_or_worst(merit: Scalar, *others: Array) -> Scalar:
+    """`merit`, or infinity unless it and all of `others` are finite."""
+    # Zero times a finite number is zero, so this sum cannot overflow.
+    spoilt = 0 * merit + sum(0 * lax.stop_gradient(x) for x in others)
+    return jnp.where(jnp.isnan(spoilt).any(), jnp.inf, lax.stop_gradient(merit))
 
 
 def without_zeros(lengths: Vector) -> Vector:
     """Column lengths as a scale. An unknown with no effect is kept from moving far."""
-    longest = lengths.max()
+    longest = largest(lengths)
     return jnp.where(lengths > 0, lengths, jnp.where(longest > 0, longest, 1))
 
 
-def _scale_by_size(here: Linearisation) -> Vector:
-    """Measure each unknown against its own size.
-
-    Far from a root, scaling by the Jacobian lets the unknowns that matter least take
-    wild steps. One that is near zero is given the distance it would have to move.
-    """
-    needed, most = divide(here.merit, here.lengths, jnp.inf), largest(here.y)
-    needed = jnp.minimum(needed, jnp.where(most > 0, most, jnp.inf))
-    sizes = jnp.maximum(jnp.abs(here.y), needed)
-    sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 1)
-    effect = (here.lengths * sizes).max()
-    return jnp.where(effect > 0, effect, 1) / sizes
+def standard_errors(problem: Problem, decrement: Scalar) -> Scalar:
+    """The length, in a fit's errors, of a step that removes this share of `|r|^2`."""
+    dof = max(problem.outputs - problem.size, _FEW_DEGREES)
+    return jnp.sqrt(jnp.maximum(decrement, 0) * dof)
 
 
 class Model(eqx.Module):
-    """The Gauss-Newton model `|r + J s|`. Each subclass holds `J` in its own way.
+    """The value alone."""
 
-    A decrease is that of `|r|^2`, as a share of it, so that nothing overflows.
-    """
+    of_residuals: ClassVar[bool] = False  # whether a method reads more than the merit
 
     problem: Problem
     # Whether derivatives flow through the steps, as they do for the unrolled adjoint.
     differentiable: bool = eqx.field(static=True, default=False, kw_only=True)
+
+    @property
+    def derivative(self) -> Derivative:
+        """What each evaluation should come with."""
+        return None
+
+    def at(self, seen: Evaluation) -> Local:
+        merit = self.problem.optimality.merit(seen.value)
+        return Local(seen.y, finite_or_worst(merit, seen.y))
+
+    def updated(self, seen: Evaluation, last: Local, wanted: Flag) -> tuple[Local, Any]:
+        """`at(seen)`, and how many Jacobians it took for itself.
+
+        Where `wanted`, a model may do with the Jacobian of `last` instead.
+        """
+        return self.at(seen), 0
+
+    def exact_factors(self, here: Local) -> LUFactors | None:
+        """Those of the true Jacobian at `here`, if it holds them."""
+
+    def weight(self, here: Local) -> Any:
+        """What turns the gradient of `merit` into that of the objective."""
+        return 1
+
+
+class Unverified(Model):
+    """The value, of a problem that `fn` states only in part."""
+
+
+class Residual(Model):
+    """Likewise, for a method that steps along the residual."""
+
+    of_residuals: ClassVar[bool] = True
+
+
+class Slope(Model):
+    """The objective and its gradient. The objective of residuals is `|r|^2 / 2`."""
+
+    through: Derivative = eqx.field(static=True, default="gradient")
+
+    @property
+    def derivative(self) -> Derivative:
+        return self.through
+
+    def at(self, seen: Evaluation) -> Local:
+        gradient, objective = self.gradient_in(seen), self.problem.objective(seen.value)
+        return Local(seen.y, finite_or_worst(objective, seen.y, gradient), gradient)
+
+    def gradient_in(self, seen: Evaluation) -> Vector:
+        if seen.gradient is not None:
+            return seen.gradient
+        if seen.jacobian is not None:
+            return vecmat(seen.value, seen.jacobian)
+        return self.problem.with_gradient(seen.y)[1]
+
+
+class Quadratic(Model):
+    """What a trust region needs. As it stands it is Gauss and Newton's `|r + J s|^2`,
+    and each subclass holds `J` in its own way.
+
+    A decrease is then a share of `|r|^2`, so that nothing overflows.
+    """
+
     of_residuals: ClassVar[bool] = True  # otherwise `merit` is an objective
 
     @abc.abstractmethod
-    def linearise(self, point: Point, previous: Linearisation | None) -> Linearisation:
-        """Before the first accepted point, `previous` is all zeros."""
+    def at(self, seen: Evaluation) -> Local: ...
 
     @abc.abstractmethod
-    def image(self, here: Linearisation, step: Vector) -> Float[Array, " k"]:
+    def image(self, here: Local, step: Vector) -> Float[Array, " k"]:
         """A vector as long as `J step`."""
 
-    @property
-    def is_square(self) -> bool:
-        """Whether its Newton step solves `J s = -r` as it stands."""
-        return False
+    def step_against(self, here: Local, gradient: Vector) -> Vector:
+        """The Newton step, had the gradient been this one. A guess will do."""
+        return -self.weight(here) * gradient / jnp.square(without_zeros(here.lengths))
 
-    def reuse(self, point: Point, previous: Linearisation) -> Linearisation:
-        """The linearisation at `point`, without a new Jacobian."""
-        return self.linearise(point, previous)
-
-    def complete(self, here: Linearisation) -> Linearisation:
-        """`here`, with the fields that only the safeguards read."""
+    def complete(self, here: Local) -> Local:
+        """`here`, with any fields that were left out since only damping reads them."""
         return here
 
     def damped(
-        self, here: Linearisation, scale: Vector, damping: Scalar
+        self, here: Local, scale: Vector, damping: Scalar
     ) -> tuple[Vector, Scalar]:
         """The minimiser of `|r + J s|^2 + damping |scale s|^2`, and the relative rate
         at which more damping shortens it."""
         raise TypeError(f"`{type(self).__name__}` has no damped step.")
 
-    def along_kink(self, here: Linearisation, beyond: Linearisation) -> Linearisation:
-        """`here`, given that the gradient jumps to that of the nearby `beyond`."""
-        return here
+    def weight(self, here: Local) -> Any:
+        return here.merit
 
-    def merit(self, point: Point) -> Scalar:
-        return norm(point.value)
+    def error(self, tolerance: Tolerance, here: Local, correction: Vector) -> Scalar:
+        return tolerance.error(correction, here.y)
 
-    def decrease(self, here: Linearisation, merit: Scalar) -> Scalar:
+    def decrease(self, here: Local, merit: Scalar) -> Scalar:
         share = merit / here.merit
         return (1 - share) * (1 + share)
 
-    def slope(self, at: Linearisation, step: Vector, base: Linearisation) -> Scalar:
+    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
         """The rate of decrease along `step` at `at`, in the units of `base`."""
-        rate = dot(at.gradient, step) / base.merit
-        return -2 * rate * (at.merit / base.merit)
+        return -2 * (dot(at.gradient, step) / base.merit) * (at.merit / base.merit)
 
-    def predict(self, here: Linearisation, step: Vector) -> tuple[Scalar, Scalar]:
+    def predict(self, here: Local, step: Vector) -> tuple[Scalar, Scalar]:
         """The predicted decrease, without subtracting costs, and its linear part."""
-        slope = self.slope(here, step, here)
-        image = self.image(here, step) / here.merit
+        slope, image = self.slope(here, step, here), self.image(here, step) / here.merit
         return slope - dot(image, image), slope
 
-    def distance(self, here: Linearisation, scale: Vector) -> Scalar:
-        """A measure of the error that, unlike `decrement`, compares between points."""
-        if self.problem.seeks_zero:
-            return largest(scale * here.newton)
-        return jnp.sqrt(jnp.abs(here.decrement)) * here.merit
+    def rounding(self, here: Local) -> Scalar:
+        """Of a decrease. Rounding `y` moves the residuals by up to `|J| spacing`."""
+        moved = dot(here.lengths, self.problem.spacing(here.y)) / here.merit
+        return FEW_ROUNDINGS * (self.problem.epsilon + moved)
 
-    def region_lengths(self, here: Linearisation, before: Vector) -> Vector:
-        """What scales the trust region. `before` is zero until there is one."""
-        if self.problem.seeks_zero:
-            return jnp.where(before > 0, before, _scale_by_size(here))
-        return jnp.maximum(here.lengths, before)  # as in Moré (1978), section 6
+    def noise(self, here: Local, first_merit: Scalar) -> Scalar:
+        """The decrease that the noise of `fn` could hide."""
+        return noise_share(self.problem) + self.rounding(here)
 
-    def first_radius(self, here: Linearisation, scale: Vector) -> Scalar:
+    def region_scale(self, here: Local, before: Vector, fresh: Flag) -> Vector:
+        """The trust region is a ball in `scale * step`."""
+        if not self.problem.seeks_zero:  # as in Moré (1978), section 6
+            return jnp.maximum(here.lengths, jnp.where(fresh, 0, before))
+        # Far from a root that would let the unknowns that matter least take wild steps.
+        # So each is measured against its size, or near zero against how far it would
+        # have to move.
+        most = largest(here.y)
+        needed = divide(here.merit, here.lengths, jnp.inf)
+        needed = jnp.where(most > 0, jnp.minimum(needed, most), needed)
+        sizes = jnp.maximum(jnp.abs(here.y), needed)
+        sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 1)
+        return jnp.where(fresh, 1 / sizes, before)
+
+    def first_radius(self, here: Local, scale: Vector) -> Any:
         """As far as `y` is from zero, or as a well-conditioned step would need."""
-        # For a root, `scale` follows sums down the columns, which exceed their lengths.
-        needed = here.merit * (len(here.y) ** 0.5 if self.problem.seeks_zero else 1)
-        return jnp.maximum(norm(scale * here.y), needed)
+        if self.problem.seeks_zero:
+            return len(scale) ** 0.5
+        return jnp.maximum(norm(scale * here.y), here.merit)
 
     def solve(
         self, operator: Any, factors: Factors, vector: Array, transposed: bool = False
@@ -168,41 +222,6 @@ class Model(eqx.Module):
             operator = lx.MatrixLinearOperator(operator)
         return solve_factorised(operator, factors, vector, transposed)
 
-    def rounding(self, y: Vector, multiply_abs: Callable[[Vector], Array]) -> Array:
-        """Each residual's rounding level, given products with `|J|`."""
-        spacing = self.problem.spacing(y)
-        image = multiply_abs(spacing)
-        return lax.stop_gradient(self.problem.optimality.rounding(image, spacing))
 
-    def summarise(
-        self,
-        here: Linearisation,
-        residual: Array,
-        multiply_abs: Callable[[Vector], Array],
-    ) -> Linearisation:
-        """Fill in what follows from `here.gradient`, `here.lengths` and `|J|`."""
-        merit, lengths, size = lax.stop_gradient(
-            (here.merit, here.lengths, abs(residual))
-        )
-        rounding, epsilon = self.rounding(here.y, multiply_abs), self.problem.epsilon
-        # Rounding moves `|r|^2` by `2 r . rounding`, at each end of a step.
-        per_merit = 1 / jnp.where(merit > 0, merit, 1)
-        here = here._replace(
-            lengths=lengths,
-            finite=all_finite(here.gradient + lengths + merit),
-            solved=(size <= rounding).all(),
-            noise=FEW_ROUNDINGS
-            * (epsilon + dot(size * per_merit, rounding) * per_merit),
-            constant=(lengths == 0).all() if here.constant is None else here.constant,
-        )
-        if not self.problem.seeks_zero:
-            return here
-        rows = multiply_abs(jnp.ones_like(here.y))
-        underflowing = ((rows > 0) & (rows < tiny(rows.dtype) / epsilon)).any()
-        consistent = here.decrement > 0.5
-        if (
-            not self.is_square
-        ):  # each equation is asked, or the largest hides the others
-            reach = multiply_abs(2 * jnp.abs(here.newton)) + rounding / epsilon**0.5
-            consistent &= ~(size > reach).any()
-        return here._replace(consistent=consistent, underflowing=underflowing)
+def unit_residual(seen: Evaluation, merit: Scalar) -> Float[Array, " m"]:
+    return seen.value * (1 / jnp.where(merit > 0, merit, 1))

@@ -7,18 +7,8 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from optsolve._batching.control import while_loop
-from optsolve._linear.vectors import (
-    Flag,
-    Scalar,
-    Vector,
-    count,
-    divide,
-    dot,
-    length,
-    norm,
-    tiny,
-)
-from optsolve._models.model import Linearisation, Model
+from optsolve._linear.vectors import Scalar, Vector, count, divide, dot, length, tiny
+from optsolve._models.model import Local, Quadratic
 
 _MOST_TRIES = 10  # as in MINPACK's `lmpar`
 # With no better guess, a damping is tried at this share of its upper bound.
@@ -32,26 +22,27 @@ class Region(NamedTuple):
     scale: Vector
     damping: Scalar  # a guess at the one that gives a step of this length
 
+    def share(self, step: Vector) -> Scalar:
+        """Of the radius."""
+        return length(step * (self.scale * (1 / self.radius)))
 
-def _scaled_gradient(model: Model, here: Linearisation, region: Region) -> Vector:
+
+def _scaled_gradient(model: Quadratic, here: Local, region: Region) -> Vector:
     return model.problem.projected(here.y, here.gradient) / region.scale
 
 
-def shortened(here: Linearisation, region: Region) -> Vector:
-    """The Newton step, cut to length."""
-    return here.newton * (region.radius / norm(region.scale * here.newton))
-
-
-def dogleg(model: Model, here: Linearisation, region: Region) -> Vector:
+def dogleg(model: Quadratic, here: Local, region: Region) -> Vector:
     """Powell's (1970) path: downhill to the Cauchy point, then to the Newton point."""
     radius, scale, _ = region
-    gradient = _scaled_gradient(model, here, region)
+    # In units of `|r|` and of the radius, the cost is least along the gradient at
+    # `|gradient|^2 / |J gradient|^2` times it.
+    gradient = _scaled_gradient(model, here, region) * (radius / here.merit)
+    image = model.image(here, gradient / scale) * (radius / here.merit)
     steepness = length(gradient)
-    stretch = jnp.square(lax.stop_gradient(model.image(here, gradient / scale))).sum()
-    reach = divide(here.merit / radius * steepness**2, stretch)
-    cauchy = -gradient * jnp.minimum(reach, divide(1, steepness))
-    leg = scale * here.newton * (1 / radius) - cauchy
-    leg = jnp.where(jnp.isfinite(length(leg)), leg, 0)
+    reach = jnp.fmin(jnp.square(steepness / length(image)), 1 / steepness)
+    cauchy = -gradient * jnp.where(steepness > 0, reach, 0)
+    leg = scale * here.newton / radius - cauchy
+    leg = jnp.where(jnp.isfinite(leg), leg, 0)
     # The positive root of `|cauchy + onward * leg| = 1`, free of cancellation.
     along, room = dot(cauchy, leg), jnp.maximum(1 - dot(cauchy, cauchy), 0)
     onward = divide(room, along + jnp.sqrt(along**2 + room * dot(leg, leg)))
@@ -60,16 +51,14 @@ def dogleg(model: Model, here: Linearisation, region: Region) -> Vector:
 
 class _Search(NamedTuple):
     step: Vector
-    used: Scalar  # the damping that gave it
-    damping: Scalar  # to try next
+    damping: Scalar  # to try next, or the one that gave a step of the right length
     low: Scalar
     high: Scalar
-    tries: Int[Array, ""]
-    done: Flag
+    tries_left: Int[Array, ""]
 
 
 def levenberg_marquardt(
-    model: Model, here: Linearisation, region: Region, accuracy: float
+    model: Quadratic, here: Local, region: Region, accuracy: float
 ) -> tuple[Vector, Scalar]:
     """The damped step of about the region's length, and its damping.
 
@@ -82,29 +71,27 @@ def levenberg_marquardt(
 
     def improve(search: _Search) -> _Search:
         step, rate = model.damped(fixed, scale, search.damping)
-        excess = length(scale / radius * step) - 1
+        excess = region.share(step) - 1
         low = jnp.where(excess < 0, search.low, search.damping)
         high = jnp.where(excess < 0, search.damping, search.high)
         better = search.damping + excess / rate
         fallback = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), _LEAST_SHARE * high)
+        better = jnp.where((better > low) & (better < high), better, fallback)
+        fits = jnp.abs(excess) <= accuracy
         return _Search(
             step / jnp.maximum(1, (1 + excess) / (1 + accuracy)),
-            search.damping,
-            jnp.where((better > low) & (better < high), better, fallback),
+            jnp.where(fits, search.damping, better),
             low,
             high,
-            search.tries + 1,
-            (jnp.abs(excess) <= accuracy) | (search.tries + 1 >= _MOST_TRIES),
+            jnp.where(fits, 0, search.tries_left - 1),
         )
 
-    first = jnp.where(
-        (guess > least) & (guess < most), guess, _FIRST_SHARE * most + least
-    )
-    start = _Search(fixed.y, first, first, least, most, count(), jnp.asarray(False))
+    usable = (guess > least) & (guess < most)
+    first = jnp.where(usable, guess, _FIRST_SHARE * most + least)
     step, damping, *_ = while_loop(
-        lambda search: ~search.done,
+        lambda search: search.tries_left > 0,
         lambda search: lax.stop_gradient(improve(search)),
-        lax.stop_gradient(start),
+        lax.stop_gradient(_Search(fixed.y, first, least, most, count(_MOST_TRIES))),
     )
     if model.differentiable:
         # A lane that has finished still gets here, and must not form a NaN derivative.

@@ -68,6 +68,16 @@ def hessian(problem: Problem, y: Vector, size: Vector) -> Float[Array, "n n"]:
         return _differenced(problem, y, size)
 
 
+def _kkt_conditions(problem: Problem, y: Vector, side: Array, held: Array) -> KKT:
+    """`side` is that of the bounds. The duals that are `held` are frozen at zero."""
+    box, free = problem.box, jnp.full_like(y, np.inf)
+    lower, upper = (-free, free) if box is None else (box.lower, box.upper)
+    room = jnp.where(held, 0, jnp.full(len(held), np.inf, y.dtype))
+    side = jnp.zeros(len(y), side.dtype) if box is None else side
+    box = Box(jnp.append(lower, -room), jnp.append(upper, room), True)
+    return KKT(box, jnp.append(side, held.astype(side.dtype)))
+
+
 def kkt_problem(
     problem: Problem, y: Vector, duals: Rows, side: Int[Array, " m+n"]
 ) -> tuple[Problem, Vector, Callable[[Vector], tuple[Vector, Rows]]]:
@@ -98,19 +108,13 @@ def kkt_problem(
             *extras,
         ]
 
-    box, free = problem.box, jnp.full_like(y, np.inf)
-    lower, upper = (-free, free) if box is None else (box.lower, box.upper)
-    room = jnp.where(held, 0, jnp.full(len(rows), np.inf, y.dtype))
-    box = Box(jnp.append(lower, -room), jnp.append(upper, room), True)
-    on_bounds = side[count:] if problem.box is not None else np.zeros(size, side.dtype)
-    kkt = KKT(box, jnp.append(on_bounds, held.astype(side.dtype)))
     z = jnp.append(y, duals[rows])
     layout = Layout.of(jax.ShapeDtypeStruct(z.shape, z.dtype))
     return (
         _derived(
             problem,
             trace(lagrangian, z),
-            kkt,
+            _kkt_conditions(problem, y, side[count:], held),
             layout=layout,
             output_epsilon=problem.epsilon,
         ),

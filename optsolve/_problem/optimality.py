@@ -5,7 +5,7 @@ The verdict, the implicit derivative and the covariance all read the same `Optim
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -71,7 +71,7 @@ class Optimality(eqx.Module):
         """Orders points as `objective` does, without overflow."""
         return norm(output)
 
-    def rounding(self, through_jacobian: Output, spacing: Vector) -> Output:
+    def rounding(self, through_jacobian: Any, spacing: Any) -> Output:
         """The output's rounding error, given that of `y` and its image under `|J|`."""
         return through_jacobian
 
@@ -99,7 +99,7 @@ class FixedPoint(Root):
 
     kind: ClassVar[Kind] = "fixed_point"
 
-    def rounding(self, through_jacobian: Output, spacing: Vector) -> Output:
+    def rounding(self, through_jacobian: Any, spacing: Any) -> Output:
         return through_jacobian + spacing  # the subtraction's
 
 

@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.identity import at_identity
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._jax.modes import Modes, forward_variant, supported_modes
 from optsolve._linear.direct import DENSE_LIMIT
@@ -24,6 +23,7 @@ from optsolve._problem.compression import Compression
 from optsolve._problem.constraints import Constraints
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, Kind, Optimality
+from optsolve._xla import at_identity, once
 
 # Up to this many unknowns, forward mode beats a checkpointed reverse pass.
 _FEW_DIRECTIONS = 8
@@ -43,6 +43,19 @@ class Point(NamedTuple):
     y: Vector
     value: Float[Array, "*m"]
     derivative: Float[Array, "*m n"] | None
+
+
+class Evaluation(NamedTuple):
+    """One call of the function, with the derivative that was asked for."""
+
+    y: Vector
+    value: Float[Array, " m"]
+    extras: list[Array]
+    gradient: Vector | None = None  # of the objective
+    jacobian: Float[Array, "m n"] | None = None
+    hessian: Float[Array, "n n"] | None = None  # if it comes with the value
+    information: Vector | None = None  # likewise, the diagonal of Fisher's
+    usable: Any = None  # false if these stand in for numbers that were not finite
 
 
 def check_dense_size(rows: int, columns: int, what: str, alternative: str) -> None:
@@ -195,6 +208,36 @@ class Problem(eqx.Module):
 
     def _forward(self, y: Vector) -> tuple[Array, Any]:
         return forward_variant(self.function)(y)
+
+    def blank(self, y: Vector, derivative: str | None) -> Evaluation:
+        """What stands for the best evaluation until there has been one."""
+
+        def unknown(aval: Any) -> Array:
+            if jnp.issubdtype(aval.dtype, np.inexact):
+                return jnp.full(aval.shape, np.nan, aval.dtype)
+            return lax.full_like(aval, 0)
+
+        value, *extras = map(unknown, self.function.jaxpr.out_avals)
+        shapes = {"gradient": y.shape, "jacobian": (*value.shape, *y.shape)}
+        slopes = {
+            k: jnp.zeros(v, y.dtype) for k, v in shapes.items() if k == derivative
+        }
+        return Evaluation(y, value, extras, **slopes)
+
+    def evaluate(
+        self, y: Vector, derivative: str | None, last: Any, afresh: Any
+    ) -> Evaluation:
+        """A subclass may start its work from `last`, the best answer so far. If
+        `afresh`, the result must not depend on that."""
+        if derivative == "gradient":
+            value, gradient, extras = self.with_gradient(y)
+            return Evaluation(y, once(value), extras, gradient=once(gradient))
+        if derivative == "jacobian":
+            value, jacobian, extras = self.with_jacobian(y)
+            # Stored as forward mode gives it, a column after another.
+            return Evaluation(y, once(value), extras, jacobian=once(jacobian.T).T)
+        value, extras = self.function(y)
+        return Evaluation(y, once(value), extras)
 
     def with_jacobian(self, y: Vector) -> tuple[Array, Float[Array, "m n"], Any]:
         """The flat output, its dense Jacobian, and the extras."""

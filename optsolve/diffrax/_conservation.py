@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from optsolve._linear.qr import rank_tolerance
 from optsolve._linear.vectors import (
+    Matrix,
     Vector,
     divide,
     epsilon,
@@ -23,8 +24,6 @@ from optsolve._linear.vectors import (
     matvec,
     norm,
 )
-
-Matrix = Float[Array, "n n"]
 
 
 def _laws(samples: Float[Array, "n k"]) -> tuple[Matrix, Matrix]:

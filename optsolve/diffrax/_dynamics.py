@@ -6,8 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from optsolve._batching.control import select
-from optsolve._iteration.convergence import Evidence, overflows_soon
-from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._linear.lu import LUFactors
 from optsolve._linear.vectors import (
     Flag,
@@ -15,14 +13,17 @@ from optsolve._linear.vectors import (
     Vector,
     all_finite,
     count,
+    epsilon,
     largest,
     matvec,
     normaliser,
     tiny,
 )
+from optsolve._methods.method import STUCK, Context, Method, Proposal, Turn
+from optsolve._models.dense import LUModel
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Point, Problem
-from optsolve._solution import RESULTS, to_code
+from optsolve._solution import RESULTS, outcome
 
 _MOST_REJECTIONS = 40
 # A perturbation at the rounding level needs about this many steps to grow into view.
@@ -32,14 +33,11 @@ _NEGLIGIBLE = 1e-3  # of its largest size, below which an unknown is followed lo
 
 
 class _Path(NamedTuple):
-    point: Point  # the latest state that the dynamics reached
-    extent: Vector  # the largest that each unknown has been
-    interval: Scalar  # the time from `point` to the trial
+    interval: Scalar  # the time from the latest state reached to the trial
     error: Scalar  # of the trial, in tolerances
     rejections: Int[Array, ""]
     resting: Int[Array, ""]  # steps spent near an equilibrium without nearing it
     least_rate: Scalar
-    first: Flag
 
 
 class _Closeness(NamedTuple):
@@ -71,6 +69,30 @@ def _rosenbrock_step(problem: Problem, at: Point, interval: Scalar) -> tuple[Any
     return rough + k4, k4
 
 
+def _rested(state: _Path, closeness: _Closeness, rate: Scalar, stable: Flag) -> _Path:
+    nearing = (rate < state.least_rate) & stable & ~closeness.rounded
+    return state._replace(
+        resting=jnp.where(closeness.near & ~nearing, state.resting + 1, 0),
+        least_rate=jnp.where(closeness.near, jnp.minimum(rate, state.least_rate), rate),
+    )
+
+
+def _ending(state: _Path, closeness: _Closeness, y: Vector, stable: Flag) -> Array:
+    """The certificate is asked only of an equilibrium that the dynamics would keep."""
+    blocked = state.rejections >= _MOST_REJECTIONS
+    soared = largest(y) > float(jnp.finfo(y.dtype).max) ** 0.3
+    poised = (closeness.within | closeness.rounded) & (
+        state.resting >= _STEPS_TO_ESCAPE
+    )
+    failure = outcome(
+        (blocked & soared, RESULTS.nonlinear_divergence),
+        (blocked, RESULTS.nonfinite),
+        (poised, RESULTS.stalled),
+    )
+    settled = closeness.within | (state.resting >= _STEPS_AT_NOISE)
+    return jnp.where(settled & stable, STUCK, failure)
+
+
 class FollowDynamics(Method):
     """Integrates `y' = fn(y)` with steps that lengthen as the motion dies away.
 
@@ -84,27 +106,26 @@ class FollowDynamics(Method):
     path_rtol: Any
     kind: ClassVar[Kind] = "root"
 
-    def wants_derivative(self, problem: Problem) -> bool:
-        return True
+    def model(self, problem: Problem) -> LUModel:
+        return LUModel(problem)
 
     def forms_matrix(self, problem: Problem) -> bool:
         return True
 
-    def start(self, context: Context, y: Vector) -> tuple[Vector, _Path]:
-        zero = jnp.zeros((), y.dtype)
-        point = Point(y, jnp.zeros_like(y), jnp.zeros((len(y), len(y)), y.dtype))
-        first = jnp.asarray(True)
-        return y, _Path(point, jnp.abs(y), zero, zero, count(), count(), zero, first)
+    def start(self, context: Context) -> tuple[Vector, _Path]:
+        zero = jnp.zeros((), context.y0.dtype)
+        return context.y0, _Path(zero, zero, count(), count(), zero)
 
-    def _closeness(self, context: Context, at: Point, extent: Vector) -> _Closeness:
+    def _closeness(
+        self, context: Context, at: Point, newton: Vector, extent: Vector
+    ) -> _Closeness:
         y, rate, jacobian = at
         assert jacobian is not None
         epsilon, size = context.problem.epsilons, context.problem.layout.magnitude(y)
         floor = epsilon**1.5 * extent
         noise = matvec(jnp.abs(jacobian), 2 * epsilon * size + floor)
-        newton = LUFactors.of(jacobian).solve(rate)
         # A singular Jacobian gives a finite step too, but one that solves nothing.
-        solves = jnp.abs(matvec(jacobian, newton) - rate) <= jnp.abs(rate) / 2 + noise
+        solves = jnp.abs(matvec(jacobian, newton) + rate) <= jnp.abs(rate) / 2 + noise
         error = jnp.where(solves.all(), jnp.abs(newton), jnp.inf)
         allowed = context.tolerance.at(y) + floor
         loose = allowed + epsilon**0.5 * size + 16 * epsilon * extent
@@ -113,13 +134,15 @@ class FollowDynamics(Method):
             (error <= allowed).all(), rounded.all(), ((error <= loose) | rounded).all()
         )
 
-    def _interval(self, state: _Path, at: Point, accepted: Flag, epsilon: float) -> Any:
+    def _interval(self, state: _Path, at: Point, accepted: Flag, rounded: Flag) -> Any:
         factor = jnp.clip(0.9 * state.error ** (-1 / 3), 0.2, 5)
         factor = jnp.where(accepted | (factor < 0.9), factor, 0.2)
+        # Longer steps would integrate rounding error into a conserved quantity.
+        factor = jnp.where(rounded, jnp.minimum(factor, 1), factor)
         assert at.derivative is not None
         speed = largest(jnp.diagonal(at.derivative))
-        first = jnp.where(speed > 0, 0.01 / speed, epsilon**0.5)
-        return jnp.where(state.first, first, factor * state.interval)
+        first = jnp.where(speed > 0, 0.01 / speed, epsilon(speed.dtype) ** 0.5)
+        return jnp.where(state.interval == 0, first, factor * state.interval)
 
     def _step_error(
         self, context: Context, y: Vector, trial: Vector, miss: Vector, extent: Vector
@@ -134,51 +157,29 @@ class FollowDynamics(Method):
         error = largest(miss / (allowed + tiny(size.dtype)).astype(size.dtype))
         return jnp.where(all_finite(trial), error, jnp.inf)
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: _Path
+    def step(
+        self, context: Context, turn: Turn, state: _Path
     ) -> tuple[Proposal, _Path]:
         problem = context.problem
-        accepted = finite & (state.error <= 1)
-        at = select(accepted, point, state.point)
-        assert at.derivative is not None
-        extent = jnp.maximum(state.extent, problem.layout.magnitude(at.y))
-        within, rounded, near = self._closeness(context, at, extent)
-        rejections = jnp.where(accepted, 0, state.rejections + 1)
-
+        accepted = turn.there.finite & (state.error <= 1)
+        here = select(accepted, turn.there, turn.here)
+        jacobian = self.model(problem).matrix(here.data)
+        at = Point(here.y, here.data.residual, jacobian)
+        extent = problem.layout.magnitude(jnp.maximum(turn.extent, jnp.abs(at.y)))
+        closeness = self._closeness(context, at, here.newton, extent)
         # A long implicit step damps a growing mode too small for the error estimate to
         # see, and would settle on an unstable equilibrium.
-        growth = _fastest_growth(at.derivative, problem.epsilon)
-        interval = self._interval(state, at, accepted, problem.epsilon)
-        # Longer steps would integrate rounding error into a conserved quantity.
-        longest = jnp.where(rounded & ~state.first, state.interval, jnp.inf)
-        interval = jnp.minimum(interval, jnp.minimum(longest, 0.7 / growth))
+        growth = _fastest_growth(jacobian, problem.epsilon)
+        interval = self._interval(state, at, accepted, closeness.rounded)
+        interval = jnp.minimum(interval, 0.7 / growth)
         trial, miss = _rosenbrock_step(problem, at, interval)
-        error = self._step_error(context, at.y, trial, miss, extent)
-
-        rate = largest(at.value)
-        nearing = (rate < state.least_rate) & (growth == 0) & ~rounded
-        resting = jnp.where(near & ~nearing, state.resting + 1, 0)
-        least_rate = jnp.where(near, jnp.minimum(rate, state.least_rate), rate)
-        settled = within | (resting >= _STEPS_AT_NOISE)
-        stuck = rejections >= _MOST_REJECTIONS
-        soared = largest(at.y) > float(jnp.finfo(at.y.dtype).max) ** 0.3
-        evidence = Evidence(
-            at_floor=settled,
-            spurious=growth != 0,
-            diverging=overflows_soon(at.y) | stuck & soared,
-            exhausted=stuck | (within | rounded) & (resting >= _STEPS_TO_ESCAPE),
-            failure=jnp.where(
-                stuck, to_code(RESULTS.nonfinite), to_code(RESULTS.stalled)
-            ),
-        ).refusing(state.first & ~finite, RESULTS.nonfinite_input)
-        path = _Path(
-            at,
-            extent,
-            interval,
-            error,
-            rejections,
-            resting,
-            least_rate,
-            jnp.asarray(False),
+        state = _rested(state, closeness, largest(at.value), growth == 0)._replace(
+            interval=interval,
+            error=self._step_error(context, at.y, trial, miss, extent),
+            rejections=jnp.where(accepted, 0, state.rejections + 1),
         )
-        return Proposal(jnp.where(error <= 1, trial, at.y), accepted, evidence), path
+        trial = jnp.where(state.error <= 1, trial, at.y)
+        ending = _ending(state, closeness, at.y, growth == 0)
+        return Proposal(
+            trial, accepted, jnp.full_like(growth, jnp.inf), 0, ending
+        ), state

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, PyTree
 
 from optsolve._api.arguments import check_solver
 from optsolve._api.entry_points import root_find
-from optsolve._iteration.method import Solver
 from optsolve._linear.vectors import Flag
 from optsolve._methods.auto import unwrapped
+from optsolve._methods.method import Solver
 from optsolve._methods.newton import Chord
 from optsolve._problem.layout import Layout, is_complex
 from optsolve._solution import RESULT_NAMES, RESULTS

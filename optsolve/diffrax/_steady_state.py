@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval as pe
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import PyTree
 
 from optsolve._api.arguments import accepts
 from optsolve._api.compilation import compiled
@@ -20,15 +20,15 @@ from optsolve._api.operators import inexact
 from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._batching.errors import raise_if
-from optsolve._iteration.convergence import Evidence
-from optsolve._iteration.method import Context, Method, Proposal
 from optsolve._jax.closure import is_tracer, trace
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Flag, Vector
+from optsolve._methods.method import STUCK, Context, Method, Proposal, Turn
+from optsolve._models.model import Model, Unverified
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Kind
-from optsolve._problem.problem import Point, Problem
-from optsolve._solution import RESULT_NAMES, SUCCESS, Solution, to_code
+from optsolve._problem.problem import Problem
+from optsolve._solution import RESULT_NAMES, RESULTS, SUCCESS, Solution, to_code
 from optsolve.diffrax._conservation import restoring_rates
 from optsolve.diffrax._dynamics import FollowDynamics
 
@@ -62,27 +62,25 @@ class _Rates(eqx.Module):
 class _Reached(Method):
     """Ends at once, as another solve did."""
 
-    code: Int[Array, ""]
+    succeeded: Flag
     rtol: None = None
     atol: None = None
     kind: ClassVar[Kind] = "root"
 
-    def wants_derivative(self, problem: Problem) -> bool:
-        return False
+    def model(self, problem: Problem) -> Model:
+        return Unverified(problem)
 
     def forms_matrix(self, problem: Problem) -> bool:
         return True
 
-    def start(self, context: Context, y: Vector) -> tuple[Vector, None]:
-        return y, None
+    def start(self, context: Context) -> tuple[Vector, None]:
+        return context.y0, None
 
-    def advance(
-        self, context: Context, point: Point, finite: Flag, state: None
-    ) -> tuple[Proposal, None]:
-        evidence = Evidence(
-            at_floor=self.code == SUCCESS, exhausted=True, failure=self.code
-        )
-        return Proposal(point.y, finite, evidence), None
+    def step(self, context: Context, turn: Turn, state: None) -> tuple[Proposal, None]:
+        # Not the other's own failure: a point left by the step limit has a derivative.
+        ending = jnp.where(self.succeeded, STUCK, to_code(RESULTS.stalled))
+        there = turn.there
+        return Proposal(there.y, there.finite, there.merit, ending=ending), None
 
 
 @compiled
@@ -106,7 +104,7 @@ def _settle(statement: Statement, settings: Settings) -> Solution:
 
     again = solve(
         dataclasses.replace(statement, fn=isolated, unknowns=steady),
-        dataclasses.replace(settings, solver=_Reached(code=to_code(found.result))),
+        dataclasses.replace(settings, solver=_Reached(succeeded=found.success)),
     )
     return Solution(
         again.value, found.result, again.fun, None, found.stats, None, found.state

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._fits.data import Data, Model, checked_data
+from optsolve._fits.individuals import for_each, with_float_data, without_any_gaps
+from optsolve._fits.mixed.fit import MixedFit
+from optsolve._fits.mixed.subject import noise_sd
+from optsolve._fits.residuals import predict
 from optsolve._solution import check_concrete
-from optsolve._statistics.data import Data, Model, checked_data
-from optsolve._statistics.individuals import for_each, with_float_data, without_any_gaps
-from optsolve._statistics.mixed.fit import MixedFit
-from optsolve._statistics.mixed.subject import noise_sd
-from optsolve._statistics.residuals import predict
 from optsolve.plot._figure import SOLVED, panels_for
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._fits.data import Model, data_arrays
+from optsolve._fits.fit import Fit
+from optsolve._fits.intervals import checked_level
+from optsolve._fits.mixed.fit import MixedFit
 from optsolve._solution import RESULT_NAMES, check_concrete, to_code
-from optsolve._statistics.data import Model, data_arrays
-from optsolve._statistics.fit import Fit
-from optsolve._statistics.intervals import checked_level
-from optsolve._statistics.mixed.fit import MixedFit
 from optsolve.plot._figure import FAILED, MOST_PANELS, SOLVED, panels_for
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
+from optsolve._fits.fit import Fit
 from optsolve._solution import check_concrete, named_entries
-from optsolve._statistics.fit import Fit
 from optsolve.plot._figure import MOST_PANELS, SOLVED, panels_for
 
 if TYPE_CHECKING:

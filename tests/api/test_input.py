@@ -13,7 +13,6 @@ LM = ox.LevenbergMarquardt()
 
 
 @pytest.mark.parametrize("y0", [np.float32(1), 1.0, np.array(1)], ids=type)
-@pytest.mark.sampled(2)
 def test_single_precision_stays_single(y0):
     def solve(p):
         solution = ox.root_find(lambda y, p: y**2 - p, ox.Newton(), y0, p)
@@ -44,7 +43,7 @@ def test_a_complex_minimum():
     assert_allclose(ox.minimise(fn, ox.BFGS(), 0.5 + 0.5j).value, 1 + 2j)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_stock_network_is_fitted():
     network = eqx.nn.MLP("scalar", "scalar", 6, 1, jnp.tanh, key=jax.random.key(0))
     x = np.linspace(-1, 1, 4)
@@ -84,7 +83,6 @@ class Wrapper:
     [[1, 0.5], np.array([1, 0.5]), np.array([1, 1]), Wrapper(np.ones(2))],
     ids=["list", "NumPy", "integers", "wrapper"],
 )
-@pytest.mark.sampled(2)
 def test_plain_starts(y0):
     fn = lambda y, target: jnp.asarray(y) - target
     value = ox.least_squares(fn, LM, y0, np.array([2.5, -1.5])).value
@@ -144,7 +142,6 @@ def test_a_start_outside_the_bounds_is_moved_inside():
         ({"a": 0.0, "b": 0.0}, {"bounds": (-1, {"a": 1, "b": None})}),
     ],
 )
-@pytest.mark.sampled(3)
 def test_ways_to_give_bounds(y0, given):
     fn = lambda y, _: jnp.hstack(jax.tree.leaves(y)) - np.array([3.0, -3.0])
     value = ox.least_squares(fn, LM, y0, **given).value

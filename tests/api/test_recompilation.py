@@ -42,7 +42,6 @@ def in_model(load):
 
 
 @pytest.mark.parametrize("solve", [in_args, in_closure, in_model])
-@pytest.mark.sampled(2)
 def test_a_new_number_gives_a_new_answer_and_no_compilation(solve, compilations):
     solve(4.5)
     compilations.clear()

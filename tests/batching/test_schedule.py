@@ -22,7 +22,6 @@ def fit(rate):
 
 
 @pytest.mark.parametrize("width", [1, 4, "accelerator"])
-@pytest.mark.sampled(3)
 def test_a_forced_schedule_changes_no_answer(width, monkeypatch):
     if width == "accelerator":
         monkeypatch.setattr(schedule, "_on_one_cpu", lambda ctx: False)

@@ -35,7 +35,7 @@ def eliminated(total):
     return np.append(value, total - value.sum()), EXPAND @ covariance @ EXPAND.T
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_weights_that_sum_to_one():
     limits = np.array([[1, 1], [0, 0.9], [0, 2]])
     fits = jax.jit(jax.vmap(lambda limits: mixture(MEASURED, *limits)))(limits)
@@ -48,7 +48,7 @@ def test_weights_that_sum_to_one():
     assert pull[1] < 0 and pull[2] == 0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_profile_limits_and_the_derivative_of_an_error():
     fit = mixture(MEASURED, 1, 1, interval="profile")
     half = scipy.stats.t.ppf(0.975, 28) * fit.stderr  # the model is linear
@@ -58,7 +58,7 @@ def test_profile_limits_and_the_derivative_of_an_error():
     assert_allclose(slope, (ends[0] - ends[1]) / 0.002, rtol=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_fit_through_an_adaptive_solve_succeeds(standard_promotion):
     times = np.linspace(0.5, 6, 12)
     exactly = lambda t, k: (
@@ -91,7 +91,7 @@ def test_a_fit_through_an_adaptive_solve_succeeds(standard_promotion):
     assert (np.abs(fits.value[:, 0] - np.array(expected)) < fits.stderr[:, 0] / 2).all()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_curved_constraint_adds_its_curvature():
     """Amplitudes on the unit sphere, whose squares are a multinomial's shares."""
     counts = np.array([50.0, 30.0, 20.0])

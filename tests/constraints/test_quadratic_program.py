@@ -158,7 +158,7 @@ def on_a_line_exactly(p):
     return jnp.array([price / p[1], price * p[0] - p[0] / p[1]])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_second_derivative_through_a_batch():
     stack = stacks.grad, stacks.vmap, stacks.jvp
     stacks.check(stack, on_a_line, on_a_line_exactly)
@@ -171,7 +171,7 @@ def test_a_minimum_that_is_not_unique_has_only_a_value_to_differentiate():
         jax.block_until_ready(jax.grad(lambda h: edge(h).value[0])(2.0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_plain_data_and_errors():
     call = lambda G, h, **k: quadratic_program(None, [-1, -2], G=G, h=h, **k)
     rows, limits = [[1, 1], [-1, 0], [0, -1]], [4, -1, 0]
@@ -186,7 +186,7 @@ def test_plain_data_and_errors():
     assert stopped.result == RESULTS.nonlinear_max_steps_reached
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_constraints_and_no_callback():
     free = lambda q: (
         quadratic_program(np.float32([[2, 1], [0, 2]]), q, throw=False).value
@@ -196,7 +196,7 @@ def test_no_constraints_and_no_callback():
     assert "callback" not in jax.jit(jax.jacrev(free)).lower(q).as_text()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_medium_programme_needs_no_more_than_the_default_steps():
     rng = np.random.default_rng(0)
     q, G, h = rng.normal(size=120), rng.normal(size=(300, 120)), rng.random(300)

@@ -47,7 +47,7 @@ def test_a_known_minimum():
     np.testing.assert_allclose(found.multipliers[0], multipliers, rtol=1e-7, atol=0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_float32():
     data, y, _ = known(1)
     found = solve_convex(*(x.astype(np.float32) for x in data))
@@ -278,13 +278,13 @@ def on_a_circle_exactly(p):
     return p[1] * jnp.array([p[0], 1]) / jnp.hypot(p[0], 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_second_derivative_through_a_batch():
     stack = stacks.grad, stacks.vmap, stacks.grad
     stacks.check(stack, on_a_circle, on_a_circle_exactly)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_derivative_is_held_or_loud_where_there_is_none():
     @jax.jit
     @jax.grad
@@ -297,7 +297,7 @@ def test_a_derivative_is_held_or_loud_where_there_is_none():
     assert np.isnan(slope(0.5, 0.0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_function_with_only_a_gradient_is_evaluated_within_its_bounds():
     seen = []
 
@@ -319,7 +319,7 @@ def test_a_function_with_only_a_gradient_is_evaluated_within_its_bounds():
     assert np.min(seen) == 0 and np.max(seen) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_without_constraints_and_resumed():
     valley = lambda y, _: (1 - y[0]) ** 2 + 100 * (y[1] - y[0] ** 2) ** 2
     solve = partial(minimise, valley, SQP(), np.array([-1.2, 1]))
@@ -363,7 +363,7 @@ def test_mistakes(arguments, message):
         )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_objective_that_outgrows_any_penalty(standard_promotion):
     """Hock and Schittkowski's problem 56: a cubic, unbounded off its constraints."""
 

@@ -12,7 +12,6 @@ import optsolve as ox
 
 
 @pytest.mark.parametrize("used", [0, 1])
-@pytest.mark.sampled(2)
 def test_one_unknown_of_a_tuple_is_used(used):
     def solve(g):
         fn = lambda y, g: (y[0], y[1] - g)
@@ -49,7 +48,7 @@ def test_a_solve_between_two_layers():
         jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-10), found, expected)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_plain_transformations_return_a_solution():
     def solve(p):
         fn = lambda y, p: (y["root"] ** 2 - p, {"label": "square", "twice": 2 * p})
@@ -78,7 +77,7 @@ def test_a_collective_over_the_mapped_axis():
     jax.tree.map(assert_allclose, found, jax.value_and_grad(exact)(ps))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_repeated_eager_call_compiles_nothing():
     fn = lambda y, p: y**2 - p
     compiled = []

@@ -46,7 +46,6 @@ def _total(loss):
 
 
 @pytest.mark.parametrize("solve", [_root, _fit, _minimum])
-@pytest.mark.sampled(3)
 def test_masked_failures_add_nothing_to_a_batch(solve):
     gradient = jax.jit(jax.grad(_total(_masked(solve)), (0, 1)))
     shared, own = gradient(1.0, XS)
@@ -56,7 +55,7 @@ def test_masked_failures_add_nothing_to_a_batch(solve):
     assert shared == 0 and not own.any()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_masked_failure_has_zero_gradient_alone():
     gradient = jax.jit(jax.grad(_masked(_root)))
     assert_allclose([gradient(1.0, x) for x in XS], [1, 0, 0, 1])
@@ -65,7 +64,6 @@ def test_a_masked_failure_has_zero_gradient_alone():
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("solve", [_root, _fit])
-@pytest.mark.sampled(3)
 def test_masked_failures_add_nothing_to_a_hessian(solve, outer):
     hessian = jax.jit(outer(jax.grad(_total(_masked(solve)))))
     assert_allclose(hessian(1.0, XS), -2)
@@ -77,14 +75,13 @@ def test_masked_failures_in_nested_batches():
     assert_allclose(jax.jit(jax.grad(groups))(1.0, np.stack([ALL_BAD, XS, XS])), 4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_batch_of_a_jitted_gradient_is_differentiated_again():
     slope = jax.jit(jax.grad(_masked(_root)))
     assert_allclose(jax.jit(jax.grad(_total(slope)))(1.0, XS), -2)
 
 
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
-@pytest.mark.sampled(2)
 def test_an_unmasked_failure_is_nan_in_its_own_lane(derivative):
     def solve(p):
         fn = lambda y, p: (jnp.exp(y[0]) - p, y[1] - y[0])
@@ -106,7 +103,6 @@ def _linear(solver):
 
 
 @pytest.mark.parametrize("solver", [None, lx.GMRES(1e-12, 1e-12)], ids=["LU", "GMRES"])
-@pytest.mark.sampled(2)
 def test_masked_linear_solves(solver):
     loss = _masked(_linear(solver))
     total = jax.grad(_total(loss))
@@ -131,7 +127,7 @@ def test_an_unmasked_linear_solve_is_nan_in_its_own_lane(derivative):
     assert_allclose(found, [1 / 9, np.nan, np.nan, 1 / 25])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_shared_weights_are_not_copied_for_each_lane():
     size, lanes = 500, 128
 
@@ -164,7 +160,6 @@ def test_an_error_survives_a_compiled_gradient():
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-@pytest.mark.sampled(2)
 def test_the_error_of_a_batch_says_how_many_which_and_why(wrap):
     ps = np.array([[1, 4, 9], [4, np.nan, -1]])
     message = r"2 of 6 solves failed, the first at index \(1, 1\).*nonfinite_input"

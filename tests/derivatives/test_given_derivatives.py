@@ -30,7 +30,6 @@ _reverse_only_exp = _with_vjp(_host_exp)
 
 
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
-@pytest.mark.sampled(2)
 def test_a_reverse_only_root(derivative):
     fn = lambda y, p: _reverse_only_exp(y) - p
     solve = lambda p: ox.root_find(fn, ox.Newton(), jnp.zeros(2), p).value
@@ -65,7 +64,7 @@ def test_a_custom_vjp_is_respected():
     assert_allclose(jax.jit(jax.grad(solve))(1.0), 2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_many_unknowns_of_a_reverse_only_fixed_point():
     def total(p):
         fn = lambda y, p: _reverse_only_exp(1 - y) / 2 + p
@@ -74,7 +73,7 @@ def test_many_unknowns_of_a_reverse_only_fixed_point():
     assert_allclose(jax.jit(jax.grad(total))(np.full(3_000, 0.5)), 2 / 3, 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_many_unknowns_of_a_minimum_with_a_custom_vjp():
     def total(p):
         fn = lambda y, p: _with_vjp(jnp.exp)(y).sum() - p @ y
@@ -83,7 +82,7 @@ def test_many_unknowns_of_a_minimum_with_a_custom_vjp():
     assert_allclose(jax.jit(jax.grad(total))(np.full(3_000, 2.0)), 0.5, 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_many_parameters_of_a_reverse_only_root():
     def total(p):
         fn = lambda y, p: _reverse_only_exp(y + p.mean(1)) - 1
@@ -112,7 +111,6 @@ JACOBIANS = {
 
 
 @pytest.mark.parametrize("form", JACOBIANS)
-@pytest.mark.sampled(3)
 def test_a_given_jacobian_stands_in_for_an_opaque_function(form):
     def solve(p):
         fn, y0 = lambda y, p: _host_exp(y) - p, jnp.zeros(2)

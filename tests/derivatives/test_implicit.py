@@ -59,7 +59,6 @@ def test_a_root_found_by_a_minimiser_has_the_roots_derivative():
 
 
 @pytest.mark.parametrize("entry", [ox.root_find, ox.least_squares])
-@pytest.mark.sampled(2)
 def test_single_precision_keeps_its_digits(entry):
     matrix = np.array([[1, 1], [1, 1.001]], np.float32)
 
@@ -72,7 +71,7 @@ def test_single_precision_keeps_its_digits(entry):
     assert_allclose(found, [1001, -1000], rtol=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_complex_map_that_is_not_holomorphic():
     def solve(p):
         fn = lambda z, p: p.astype(complex) * (3 + 1j) - z.conj() / 2
@@ -102,7 +101,6 @@ def test_a_robust_loss_and_its_scale():
     ],
     ids=["fit", "minimum"],
 )
-@pytest.mark.sampled(2)
 def test_derivatives_follow_the_active_bounds(entry, solver, reduce):
     seen = []
 
@@ -131,7 +129,6 @@ def test_derivatives_follow_the_active_bounds(entry, solver, reduce):
     ],
     ids=["root", "fit", "minimum"],
 )
-@pytest.mark.sampled(3)
 def test_a_frozen_unknown_acts_as_a_parameter(entry, solver, reduce):
     def solve(x):
         held, p = x
@@ -164,7 +161,7 @@ def test_a_singular_root_is_found_but_has_no_derivative():
     ],
     ids=["root", "fit", "minimum"],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_a_degenerate_solution_reached_from_afar(entry, solver, fn, derivative):
     def solve(p, y0):
         solution = entry(fn, solver, y0, p, throw=False)

@@ -63,7 +63,7 @@ SOLVES = {
 
 
 @pytest.mark.parametrize("name", SOLVES)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_the_adjoint_follows_the_forward_solver(name):
     # An absolute tolerance would take zero for the answer to so small a cotangent.
     loss = lambda p: 1e-20 * SOLVES[name](jnp.ones(SIZE), p).value.sum()
@@ -71,7 +71,7 @@ def test_the_adjoint_follows_the_forward_solver(name):
 
 
 @pytest.mark.parametrize("name", ["sparse root", "Krylov root"])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_second_derivatives(name):
     total = lambda s: SOLVES[name](jnp.ones(30), s * P[:30]).value.sum()
     found = jax.jit(jax.grad(jax.grad(total)))(1.0)
@@ -87,7 +87,7 @@ def test_second_derivatives(name):
     ],
     ids=["sparse", "Krylov", "requested"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_active_bounds(settings):
     def total(p, upper):
         fn = lambda y, p: (y**2 - p - 0.1, y**2 - p + 0.1)
@@ -108,7 +108,6 @@ def test_active_bounds(settings):
     [{"jacobian": ox.Sparse()}, {"adjoint": ox.ImplicitAdjoint(GMRES)}],
     ids=["sparse", "Krylov"],
 )
-@pytest.mark.sampled(2)
 def test_singular_jacobians_are_flagged(settings):
     def first(p, y0):
         fn = lambda y, p: (y - 1) ** 2 - p

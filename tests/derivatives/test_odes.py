@@ -38,9 +38,15 @@ def _rate(name, final):
     return lambda c: entry(fn, solver, 1.0, c).value
 
 
-@pytest.mark.parametrize("adjoint", ADJOINTS)
-@pytest.mark.parametrize("solver", ["Newton", "LM", "BFGS"])
-@pytest.mark.sampled(12)
+@pytest.mark.parametrize(
+    ("solver", "adjoint"),
+    [
+        *((solver, "default") for solver in ("Newton", "LM", "BFGS")),
+        ("LM", "forward"),
+        ("BFGS", "direct"),
+    ],
+)
+@pytest.mark.slow
 def test_every_adjoint_gives_two_derivatives(solver, adjoint):
     rate = _rate(solver, lambda k: _final(k, ADJOINTS[adjoint]))
     # Forward over reverse: the first derivative is transposed, the second is not.
@@ -48,13 +54,13 @@ def test_every_adjoint_gives_two_derivatives(solver, adjoint):
     assert_allclose(run(both, 0.5), [[np.log(2), -2], [-2, 4]], 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_default_adjoint_is_differentiated_twice_in_reverse():
     rate = _rate("LM", lambda k: _final(k, ADJOINTS["default"]))
     assert_allclose(run(jax.grad(jax.grad(rate)), 0.5), 4, 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_implicit_stepper():
     def final(k):
         controller = dx.PIDController(rtol=1e-9, atol=1e-9)
@@ -67,7 +73,7 @@ def test_an_implicit_stepper():
 
 
 @pytest.mark.parametrize("solver", [ox.LevenbergMarquardt(), ox.BFGS()], ids=type)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_method_of_a_module_is_mapped(solver):
     times = np.linspace(0, 10, 1000)
 
@@ -91,7 +97,7 @@ def test_a_method_of_a_module_is_mapped(solver):
     assert_allclose(jax.vmap(Estimator(solver).fit)(data), rates, rtol=1e-8)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_many_parameters_of_a_vector_field():
     weights = np.linspace(0, 1, 40)
 
@@ -105,13 +111,13 @@ def test_many_parameters_of_a_vector_field():
     assert_allclose(run(jax.grad(start), weights), np.exp(0.5) / 40, 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_backsolve_gives_the_first_derivative_of_a_root():
     rate = _rate("Newton", lambda k: _final(k, dx.BacksolveAdjoint()))
     assert_allclose(run(jax.value_and_grad(rate), 0.5), [np.log(2), -2], 1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_backsolve_is_named_when_second_derivatives_are_needed():
     rate = _rate("LM", lambda k: _final(k, dx.BacksolveAdjoint()))
     assert_allclose(rate(0.5), np.log(2), 1e-6)

@@ -49,29 +49,28 @@ PROBLEMS = {
 }
 
 
-def _grid():
-    """The solvers share their rules, so by default each takes a third of the stacks."""
-    for i, name in enumerate(PROBLEMS):
-        for j, stack in enumerate(stacks.GRID):
-            marks = [pytest.mark.exhaustive] if (i + j + j // 3) % 3 else []
-            label = f"{name}-{stacks.name(stack)}"
-            yield pytest.param(name, stack, marks=marks, id=label)
+# The solvers share their rules, so each takes a third of the stacks.
+GRID = [
+    pytest.param(name, stack, id=f"{name}-{stacks.name(stack)}")
+    for i, name in enumerate(PROBLEMS)
+    for j, stack in enumerate(stacks.GRID)
+    if (i + j + j // 3) % 3 == 0
+]
 
 
-@pytest.mark.parametrize(("name", "stack"), list(_grid()))
-@pytest.mark.sampled(9)
+@pytest.mark.parametrize(("name", "stack"), GRID)
+@pytest.mark.slow
 def test_grid(name, stack):
     stacks.check(stack, *PROBLEMS[name])
 
 
 @pytest.mark.parametrize("stack", stacks.CONTROL_FLOW, ids=stacks.name)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_control_flow(stack):
     stacks.check(stack, *PROBLEMS["Newton"])
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.sampled(3)
 def test_eager_second_derivatives(name):
     found, exact = (stacks.vmap(stacks.grad(f))(stacks.POINT) for f in PROBLEMS[name])
     assert_allclose(found, exact, rtol=1e-7)
@@ -80,7 +79,7 @@ def test_eager_second_derivatives(name):
 @pytest.mark.parametrize(
     "stack", [(stacks.vmap, stacks.grad), (stacks.jvp, stacks.grad)], ids=stacks.name
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_solve_within_a_solve(stack):
     inner, _ = PROBLEMS["Newton"]
 

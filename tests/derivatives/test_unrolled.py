@@ -13,7 +13,7 @@ UNROLLED = {"adjoint": ox.RecursiveCheckpointAdjoint(), "max_steps": 40}
 
 
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev, jax.hessian])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_it_is_the_derivative_of_the_iterations(derivative):
     step = lambda y, p: jnp.tanh(y) / 2 + p
 
@@ -37,7 +37,7 @@ SOLVES = {
 
 
 @pytest.mark.parametrize("name", SOLVES)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_rejected_trials_and_masked_lanes_leave_no_nan(name):
     entry, fn, solver = SOLVES[name]
 
@@ -54,7 +54,7 @@ def test_rejected_trials_and_masked_lanes_leave_no_nan(name):
     assert_allclose(shared, np.nansum(ps * np.exp(ps)), 1e-5)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_batch_of_second_derivatives():
     solve = lambda p: ox.root_find(_miss, ox.Newton(), 10.0, p, **UNROLLED).value
     ps = np.array([-1, 0.5])

@@ -138,7 +138,6 @@ def test_the_sweep_is_wide():
 
 
 @GROUPS
-@pytest.mark.sampled(4)
 def test_inside_a_solve_as_outside(group):
     function = together(group)
     size = jax.eval_shape(function, POINTS[0]).size
@@ -159,7 +158,6 @@ def test_inside_a_solve_as_outside(group):
 
 
 @GROUPS
-@pytest.mark.sampled(3)
 def test_sparsity_detection_misses_no_entry(group):
     function = together(group)
     pattern = detect_pattern(jax.make_jaxpr(function)(POINTS[0]), 0).toarray()
@@ -168,7 +166,6 @@ def test_sparsity_detection_misses_no_entry(group):
 
 
 @pytest.mark.parametrize("entry", ["root", "fit", "minimum", "fixed point", "sparse"])
-@pytest.mark.sampled(3)
 def test_a_look_up_table_in_each_entry_point(entry):
     grid = jnp.arange(5.0)
     miss = lambda y, level: jnp.interp(y, grid, grid**2) - level
@@ -229,7 +226,6 @@ def test_a_mutable_array_inside_fn():
 
 
 @pytest.mark.parametrize("throw", [False, True])
-@pytest.mark.sampled(2)
 def test_a_batch_of_symbolic_size(throw):
     fn = lambda y, a: y**3 - a
     solve = lambda a: ox.root_find(fn, ox.Newton(), 1.0, a, throw=throw).value

@@ -15,7 +15,7 @@ from optsolve._jax.jaxprs import all_equations
 LAPLACIAN = scipy.linalg.toeplitz([-2.0, 1, 0, 0])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_tags_of_a_minimum_reach_the_adjoint():
     def total(a):
         fn = lambda y, a: -y @ LAPLACIAN @ y / 2 - a * y.sum()
@@ -66,7 +66,7 @@ def _band(y, load):
 
 
 @pytest.mark.parametrize("jacobian", [_band, ox.Sparse()], ids=["given", "detected"])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_both_passes_use_a_band(jacobian):
     """Far from the ends, `1.5 y + y^3 = load`. A dense Jacobian would be refused."""
 
@@ -82,7 +82,7 @@ def test_both_passes_use_a_band(jacobian):
     assert_allclose([value, slope, curvature], [1, 1 / 4.5, -6 / 4.5**3], 1e-7)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_fixed_point_with_a_low_rank_jacobian():
     size = 20_000
     fn = lambda y, shift: jnp.cos(y) / 4 + y.mean() / 2 + shift
@@ -101,7 +101,7 @@ def test_a_fixed_point_with_a_low_rank_jacobian():
     )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_bounded_fit_with_a_banded_jacobian():
     load, start = 4 * np.sin(np.arange(30.0)), np.full(30, 0.1)
     solution = ox.least_squares(

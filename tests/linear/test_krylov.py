@@ -14,7 +14,7 @@ LAPLACIAN = scipy.linalg.toeplitz([-2.0, 1, 0, 0])
 METHODS = [lx.GMRES, lx.CG, lx.BiCGStab]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_cg_takes_a_preconditioner_of_either_sign():
     tag, solver = lx.negative_semidefinite_tag, lx.CG(1e-10, 1e-10)
 
@@ -68,7 +68,6 @@ def test_verdicts(method, dtype):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.sampled(2)
 def test_a_long_complex_solve_from_a_start(method):
     size = 60
     matrix = scipy.linalg.toeplitz(np.pad([2.1, -0.6 + 0.8j], (0, size - 2)))

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import optsolve as ox
 from optsolve._linear.kernels import SMALL
-from optsolve._linear.lu import single_use
+from optsolve._linear.lu import LUFactors
 from optsolve._linear.superlu import _HostFactors
 from tests.stacks import run
 
@@ -62,7 +62,6 @@ LARGE = SMALL + 1
         ((LARGE, 30), np.complex128),
     ],
 )
-@pytest.mark.sampled(6)
 def test_shapes_and_dtypes(shape, dtype):
     solve = lambda a, b: ox.linear_solve(a, b).value
     primals = _random(shape, dtype), _random(shape[:1], dtype)
@@ -143,7 +142,6 @@ CASES = {
         ("positive", LARGE, np.complex128),
     ],
 )
-@pytest.mark.sampled(9)
 def test_lineax_operators_and_solvers(name, size, dtype):
     make, solver = CASES[name]
     solve = lambda a, b: ox.linear_solve(make(a), b, solver).value
@@ -173,7 +171,6 @@ def test_an_operator_between_pytrees():
     ids=["LU", "Cholesky", "QR"],
 )
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.sampled(2)
 def test_our_solvers_inside_lineax(solver, make):
     solve = lambda a, b: lx.linear_solve(make(a), b, solver).value
     exact = lambda a, b: _pseudoinverse(make(a).as_matrix(), b)
@@ -181,7 +178,6 @@ def test_our_solvers_inside_lineax(solver, make):
 
 
 @pytest.mark.parametrize("solver", [None, lx.SVD(), lx.GMRES(*TIGHT)], ids=type)
-@pytest.mark.sampled(3)
 def test_a_state_is_reused_and_derivatives_still_flow(solver):
     def solve(a, b):
         first = ox.linear_solve(a, b, solver)
@@ -209,7 +205,6 @@ def test_a_state_is_not_factorised_again():
         ("BCOO", (6, 6), np.float64, lx.GMRES(*TIGHT)),
     ],
 )
-@pytest.mark.sampled(3)
 def test_sparse_matrices_are_differentiable_in_their_entries(
     form, shape, dtype, solver
 ):
@@ -270,7 +265,6 @@ def test_a_tiny_cotangent_is_solved_for_accurately():
 
 
 @pytest.mark.parametrize("option", ["preconditioner", "y0"])
-@pytest.mark.sampled(2)
 def test_options_may_depend_on_traced_values(option):
     def first(t):
         matrix = jnp.array([[t, 1], [1, 3]])
@@ -383,14 +377,14 @@ def test_mistakes(args, kwargs, message):
         ox.linear_solve(*args, **kwargs)
 
 
-@pytest.mark.parametrize("size", [3, 7, 20, 21])
-def test_a_single_use_solve_pivots(size):
+@pytest.mark.parametrize("size", [3, 7, 40, 64])
+def test_lu_pivots_at_each_size(size):
     random = np.random.default_rng(0)
     matrices = random.normal(size=(5, size, size)) * (1 - np.eye(size))
     vector = jnp.asarray(random.normal(size=size))
 
     def both(matrix):
-        factors = single_use(matrix)
+        factors = LUFactors.of(matrix)
         return factors.solve(vector), factors.solve(vector, transposed=True)
 
     found = jax.jit(jax.vmap(both))(matrices)

@@ -29,7 +29,6 @@ def _by_cramer(p):
 
 
 @pytest.mark.parametrize("stack", stacks.GRID + stacks.CONTROL_FLOW, ids=stacks.name)
-@pytest.mark.sampled(9)
 def test_grid(stack):
     stacks.check(stack, _by_primitive, _by_cramer)
 
@@ -40,7 +39,7 @@ def _random(*shape):
 
 @pytest.mark.parametrize("size", [3, 12])
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (2, 1)], ids=str)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_shared_and_batched_operands(axes, size):
     def batch(x, axis):
         return x[0] if axis is None else np.moveaxis(x, 0, axis)
@@ -63,7 +62,6 @@ def test_shared_and_batched_operands(axes, size):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.sampled(2)
 def test_nested_batches_that_share_different_operands(order):
     def gradient(solve, *operands):
         inner, outer = [(0, None), (None, 0)][::order]
@@ -88,7 +86,7 @@ def _equations(name, function, *args):
     return [eqn for eqn in all_equations(jaxpr) if eqn.primitive.name == name]
 
 
-MATRIX, VECTORS = _random(12, 12), _random(5, 12)
+MATRIX, VECTORS = _random(64, 64), _random(5, 64)  # large enough for LAPACK
 _total = lambda a, bs: (jax.vmap(_solve, (None, 0))(a, bs) ** 2).sum()
 
 
@@ -107,12 +105,12 @@ def test_a_shared_operator_is_factorised_once(function):
     assert factorisation.invars[0].aval.shape == MATRIX.shape
     lowered = jax.jit(function).lower(MATRIX, VECTORS).as_text()
     calls = [line for line in lowered.splitlines() if "getrf" in line]
-    assert len(calls) == 1 and "(tensor<12x12xf64>)" in calls[0]
+    assert len(calls) == 1 and "(tensor<64x64xf64>)" in calls[0]
 
 
 @pytest.mark.parametrize("function", [_total, jax.grad(_total, (0, 1))])
 def test_a_small_shared_operator_is_factorised_once(function):
-    assert len(_equations("argmax", function, MATRIX[:3, :3], VECTORS[:, :3])) == 1
+    assert len(_equations("argmax", function, MATRIX[:6, :6], VECTORS[:, :6])) == 1
 
 
 def test_the_transpose_reuses_the_factorisation():

@@ -65,7 +65,7 @@ def test_solvers_for_simple_structure_detect_failure():
     assert found.tolist() == [[True] * 3, [False] * 3, [False] * 3]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_rounding_errors_in_place_of_zeros_do_not_hide_a_singular_matrix():
     matrices = np.random.default_rng(0).integers(1, 21, (500, 3, 3)).astype(float)
     matrices[:, 1:, 1:] = 0

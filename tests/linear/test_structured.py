@@ -63,21 +63,12 @@ def _second_derivative_of_vmap(loss):
     return lambda *xs: jax.jvp(jax.grad(total, (0, 1)), xs, xs)
 
 
-def _grid(default):
-    marks = lambda *key: () if default(*key) else pytest.mark.exhaustive
-    return [
-        pytest.param(name, dtype, marks=marks(i, k), id=f"{name}-{dtype.__name__}")
-        for i, name in enumerate(CASES)
-        for k, dtype in enumerate(DTYPES)
-    ]
-
-
-@pytest.mark.parametrize(("name", "dtype"), _grid(lambda i, k: i % 3 == k))
-@pytest.mark.sampled(6)
-def test_values_and_derivatives(name, dtype):
-    """Each operator gets second derivatives in one dtype, and first in the others."""
-    second = (list(CASES).index(name) + 1) % 3 == DTYPES.index(dtype)
-    _compare(_second_derivative_of_vmap if second else _vmap_of_grad, name, dtype)
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_values_and_derivatives(name, order):
+    """The operators take the dtypes in turn, and another for the second order."""
+    dtype = DTYPES[(list(CASES).index(name) + order - 1) % len(DTYPES)]
+    _compare(_second_derivative_of_vmap if order == 2 else _vmap_of_grad, name, dtype)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -111,7 +102,6 @@ def test_lineax_solves_with_one():
 @pytest.mark.parametrize(
     ("lower", "upper", "size"), [(3, 4, 700), (0, 2, 5), (6, 0, 3), (20, 17, 50)]
 )
-@pytest.mark.sampled(2)
 def test_bands_are_stored_as_in_scipy(lower, upper, size):
     diagonals, vector = _normal(lower + upper + 1, size), _normal(size, seed=1)
     matrix = np.asarray(banded(diagonals, lower, upper))
@@ -156,7 +146,7 @@ def _right_or_flagged(found, matrices, vector, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_singular_part_in_a_regular_whole(dtype):
     gaps = np.append(np.logspace(0, -20, 41), 0)
     entries = (np.linspace(1, 2, 6) * gaps[:, None] ** np.eye(6)[0]).astype(dtype)
@@ -200,7 +190,7 @@ def test_failed_lanes_are_named_and_add_nothing_to_a_gradient():
     assert_allclose([sign, log_abs], [[1, 0, np.nan], [np.log(4), -np.inf, np.nan]])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_gradient_under_shard_map():
     ours, dense = _losses(CASES["updated product"])
     parts, vector = CASES["updated product"].parts(np.float64, (2,)), _normal(6)
@@ -230,7 +220,7 @@ def _positive(matrix):
     return lx.MatrixLinearOperator(matrix, lx.positive_semidefinite_tag)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_large_gaussian_densities_and_their_gradients_fit_in_memory():
     def low_rank(d, u, y):
         return _log_density(ox.LowRankUpdate(lx.DiagonalLinearOperator(d), u), y)
@@ -280,7 +270,7 @@ def test_a_rectangular_product_with_a_sparse_part():
     assert_allclose(found, np.linalg.lstsq(np.kron(a, b), vector)[0])
 
 
-@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.exhaustive), 12])
+@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.slow), 12])
 def test_the_determinants_of_lineax_operators(size):
     def both(a):
         definite, triangle = a @ a.T, jnp.tril(a)

@@ -10,7 +10,7 @@ import pytest
 import scipy.optimize
 
 import optsolve as ox
-from optsolve._iteration.method import Solver
+from optsolve._methods.method import Solver
 from tests.gpu import assert_fit_for_a_gpu
 
 
@@ -100,7 +100,6 @@ def check(solve, solver, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(("solver", "problem"), SYSTEMS, ids=name)
-@pytest.mark.sampled(6)
 def test_answer_verdict_and_gradient_of_a_batch(solver, problem, dtype):
     entry, fn = problem
     y0 = {"a": jnp.ones((), dtype), "b": jnp.array([0.3, 1.0], dtype)}
@@ -114,7 +113,6 @@ def test_answer_verdict_and_gradient_of_a_batch(solver, problem, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(("solver", "problem"), SCALARS, ids=name)
-@pytest.mark.sampled(3)
 def test_scalar_methods_on_a_batch(solver, problem, dtype):
     entry, fn = problem
 
@@ -129,7 +127,7 @@ ON_DEVICE = [c for c in SYSTEMS + SCALARS if not isinstance(c[0], ox.External)]
 
 
 @pytest.mark.parametrize(("solver", "problem"), ON_DEVICE, ids=name)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem):
     """By default a GPU rounds the factors of a float32 product to ten bits."""
     entry, fn = problem
@@ -148,7 +146,7 @@ def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem)
 @pytest.mark.parametrize(
     "solver", [s for s, _ in SYSTEMS + SCALARS if not isinstance(s, ox.SQP)], ids=name
 )
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_an_equation_with_no_root_fails_early(solver):
     if isinstance(solver, ox.External):
         solver = ox.External(lambda y0, _: 0.0)

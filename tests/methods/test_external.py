@@ -41,7 +41,6 @@ def test_an_exception_or_a_wrong_answer_fails_only_its_lane(caplog):
 
 
 @pytest.mark.parametrize("size", [3, 600])
-@pytest.mark.sampled(2)
 def test_scipy_defaults_pass_and_the_start_does_not(size):
     centre = np.linspace(0, 1, size)
     fn = lambda y, c: jnp.sum(jnp.cosh(y - c))

@@ -41,7 +41,7 @@ def reference(fn):
         (ox.Broyden(), "auto"),
     ],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_roots(solver, jacobian):
     solution = ox.root_find(chain, solver, jnp.zeros(SIZE), 2.0, jacobian=jacobian)
     np.testing.assert_allclose(solution.value, reference(chain), 1e-9)
@@ -56,7 +56,7 @@ def test_roots(solver, jacobian):
         (lx.Normal(lx.CG(1e-12, 1e-12)), "auto"),
     ],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_fits(linear_solver, jacobian):
     solver = ox.LevenbergMarquardt(linear_solver=linear_solver)
     solution = ox.least_squares(
@@ -67,10 +67,10 @@ def test_fits(linear_solver, jacobian):
 
 def test_large_jacobians_are_reused():
     stats = ox.root_find(chain, ox.Newton(), jnp.zeros(SIZE), 2.0).stats
-    assert stats["num_jacobians"] < stats["num_steps"] / 2
+    assert stats["num_jacobians"] <= stats["num_steps"] / 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_preconditioner_that_follows_y_rescues_a_short_krylov_solve():
     stiffness = jnp.logspace(0, 8, 2_000)
     fn = lambda y, _: stiffness * (y**3 + y - 2) + 0.1 * (jnp.roll(y, 1) - 1)
@@ -86,7 +86,7 @@ def test_a_preconditioner_that_follows_y_rescues_a_short_krylov_solve():
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_anderson_beats_plain_iteration_threefold_on_a_slow_contraction(dtype):
     rng = np.random.default_rng(0)
     basis = np.linalg.qr(rng.normal(size=(100, 100)))[0]

@@ -78,7 +78,7 @@ def assert_close(found, expected, dtype):
     np.testing.assert_allclose(found, expected, allowed, allowed)
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_success_implies_optimality(name, dtype):
     entry, fn = FAMILIES[name]
     cost = lambda z, data: (
@@ -96,7 +96,7 @@ def test_success_implies_optimality(name, dtype):
     )
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_rescaling_the_function_keeps_the_answer(name, dtype):
     factors = 10 ** np.random.default_rng(1).uniform(-10, 10, COUNT)
     values, success = solve_all(name, dtype, factor=factors)
@@ -104,7 +104,7 @@ def test_rescaling_the_function_keeps_the_answer(name, dtype):
     assert_close(values, solve_all(name, dtype)[0], dtype)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_changing_units_keeps_the_answer(name, dtype):
     units = 10 ** np.random.default_rng(2).uniform(-6, 6, (COUNT, SIZE))
     values, success = solve_all(name, dtype, units=units)
@@ -112,7 +112,7 @@ def test_changing_units_keeps_the_answer(name, dtype):
     assert_close(values, solve_all(name, dtype)[0], dtype)
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_vmap_agrees_with_a_loop(name, dtype):
     (matrices, targets), starts = problems(dtype)
     values, success = solve_all(name, dtype)

@@ -15,7 +15,7 @@ name = lambda fn: fn.__name__
 
 
 @pytest.mark.parametrize("fn", SYSTEMS, ids=name)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_minpack_systems_from_up_to_ten_times_the_standard_start(fn):
     def residual_left(y0):
         root = ox.root_find(lambda y, _: fn(y), ox.Newton(), y0, max_steps=1_000)
@@ -29,7 +29,7 @@ def test_minpack_systems_from_up_to_ten_times_the_standard_start(fn):
     "solver", [ox.BFGS(), ox.LevenbergMarquardt()], ids=["BFGS", "LM"]
 )
 @pytest.mark.parametrize("fn", MINIMA, ids=name)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_published_minima(fn, solver):
     start, least = MINIMA[fn]
     found = ox.least_squares(
@@ -38,7 +38,7 @@ def test_the_published_minima(fn, solver):
     np.testing.assert_allclose(jnp.square(found.fun).sum(), least, 1e-5, 1e-15)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_nist_fits_have_six_digits(reference):
     problems = runpy.run_path(str(reference / "problems.py"))["nist_problems"]()
     hardest = [p for p in problems if p.difficulty == "higher"]

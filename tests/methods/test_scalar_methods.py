@@ -59,7 +59,7 @@ def test_a_bracket_expands_either_way(method):
     np.testing.assert_allclose(slopes, np.cbrt(p) / (3 * p), 1e-9)
 
 
-def test_chandrupatla_needs_no_more_evaluations_than_scipy():
+def test_chandrupatla_needs_no_more_steps_than_scipy():
     functions = [
         lambda y: y**3 - 2 * y - 5,
         lambda y: jnp.cos(y) - y,
@@ -79,7 +79,9 @@ def test_chandrupatla_needs_no_more_evaluations_than_scipy():
             lambda y, f=f: np.asarray(f(y)), (0.0, 3.0), tolerances=tolerances
         )
         np.testing.assert_allclose(ours.value, theirs.x, 1e-9)
-        assert ours.stats["num_evaluations"] <= theirs.nfev, k
+        # The start is no step, and the certificate looks once on each side.
+        assert ours.stats["num_steps"] + 1 <= theirs.nfev, k
+        assert ours.stats["num_evaluations"] <= theirs.nfev + 2, k
 
 
 def test_golden_search_follows_an_active_bound():

@@ -32,7 +32,7 @@ def one_of(functions):
 
 @pytest.mark.parametrize("solver", FITTERS, ids=name)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_a_fit_ignores_the_size_of_its_residuals(solver, dtype):
     t = np.linspace(0, 4, 9, dtype=dtype)
     residual = lambda y, s: s * (y[0] * jnp.exp(-y[1] * t) - 3 * jnp.exp(-0.7 * t))
@@ -46,7 +46,7 @@ def test_a_fit_ignores_the_size_of_its_residuals(solver, dtype):
 
 
 @pytest.mark.parametrize("solver", [*MINIMISERS, ox.NelderMead()], ids=name)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_a_minimum_ignores_the_size_of_its_objective(solver):
     objective = lambda y, s: s * jnp.sum((y - 2) ** 2)
     solve = lambda s: ox.minimise(objective, solver, jnp.zeros(2), s).value
@@ -56,7 +56,7 @@ def test_a_minimum_ignores_the_size_of_its_objective(solver):
 @pytest.mark.parametrize(
     "solver", [*FITTERS, ox.TrustRegionNewton(), ox.Auto()], ids=name
 )
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_unknowns_fifteen_orders_apart(solver):
     x, truth = np.geomspace(1e-10, 1e-7, 12), np.array([1e6, 1e-9])
     model = lambda p: p[0] * x / (p[1] + x)
@@ -75,7 +75,6 @@ def test_a_root_reached_to_rounding_is_a_success(dtype, square, solver):
 
 
 @pytest.mark.parametrize("solver", [ox.Newton(), ox.LevenbergMarquardt()], ids=name)
-@pytest.mark.sampled(2)
 def test_a_root_with_a_singular_jacobian(solver):
     fn = lambda y, _: jnp.stack([y[0] ** 2 - 4, (y[1] - 3) ** 2])
     solve = lambda y0: ox.root_find(fn, solver, y0).value
@@ -119,7 +118,6 @@ SCALAR_ROOTS = [
     [ox.Newton(), ox.Newton(1e-8, 1e-8), ox.Broyden(), ox.LevenbergMarquardt()],
     ids=name,
 )
-@pytest.mark.sampled(3)
 def test_awkward_scalar_equations(solver):
     fn = one_of([f for f, _, _ in SCALAR_ROOTS])
     for k, (_, y0, expected) in enumerate(SCALAR_ROOTS):
@@ -152,7 +150,6 @@ SCALAR_MINIMA = [
 
 
 @pytest.mark.parametrize("solver", MINIMISERS, ids=name)
-@pytest.mark.sampled(3)
 def test_awkward_scalar_minima(solver):
     fn = one_of([f for f, _, _ in SCALAR_MINIMA])
     for k, (_, y0, expected) in enumerate(SCALAR_MINIMA):
@@ -172,7 +169,6 @@ def test_awkward_scalar_minima(solver):
 
 
 @pytest.mark.parametrize("solver", [ox.BFGS(), ox.LBFGS()], ids=name)
-@pytest.mark.sampled(2)
 def test_rosenbrock_takes_few_evaluations(solver):
     solution = ox.minimise(rosenbrock, solver, jnp.array([-1.2, 1]))
     np.testing.assert_allclose(solution.value, 1, 1e-9)
@@ -188,7 +184,6 @@ def test_the_exact_hessian_leaves_a_saddle():
 @pytest.mark.parametrize(
     "solver", [ox.LevenbergMarquardt(), ox.BFGS(), ox.Newton()], ids=name
 )
-@pytest.mark.sampled(2)
 def test_a_wrong_jacobian_is_not_a_success(solver):
     fn, wrong = lambda y, _: y - 2, lambda y, _: -jnp.eye(2)
     entry = ox.root_find if isinstance(solver, ox.Newton) else ox.least_squares
@@ -206,7 +201,6 @@ def test_a_fit_started_on_a_plateau_is_not_a_success():
 
 
 @pytest.mark.parametrize("size", [2, 14])
-@pytest.mark.sampled(2)
 def test_a_fit_with_redundant_parameters_succeeds(size):
     rng = np.random.default_rng(0)
     x, data = rng.normal(size=(30, size - 1)), rng.normal(size=30)
@@ -228,17 +222,13 @@ def test_a_fit_whose_jacobian_is_singular_at_the_minimum():
     np.testing.assert_allclose(value, [11.412779, -0.896805], 1e-6)
 
 
-@pytest.mark.exhaustive
-def test_auto_solves_what_newton_cannot():
+def test_full_steps_escape_a_false_minimum_that_stops_damped_ones():
     fn = lambda y, _: y**3 - 2 * y + 2 + 0.1 * jnp.sin(y)
-    assert not ox.root_find(fn, ox.Newton(), 1.2, throw=False).success
+    assert not ox.root_find(fn, ox.Dogleg(), 1.2, throw=False).success
     solve = lambda y0: ox.root_find(fn, ox.Auto(), y0)
     solution = jax.vmap(solve)(jnp.array([1.2, -2.0]))
-    np.testing.assert_allclose(
-        solution.value,
-        scipy.optimize.brentq(lambda y: float(fn(y, None)), -3, -1),
-        1e-9,
-    )
+    exact = scipy.optimize.brentq(lambda y: float(fn(y, None)), -3, -1)
+    np.testing.assert_allclose(solution.value, exact, 1e-9)
     assert solution.stats["num_steps"][1] < 8
 
 
@@ -261,7 +251,7 @@ BOUNDED = [
 
 
 @pytest.mark.parametrize("solver", BOUNDED, ids=name)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_bounded_fits_match_scipy(solver, standard_promotion):
     rng = np.random.default_rng(1)
     mixing = np.eye(6) + 0.6 * rng.normal(size=(6, 6))
@@ -296,7 +286,6 @@ def test_a_root_outside_the_bounds_is_a_failure():
 
 
 @pytest.mark.parametrize("size", [2, 6, 12])
-@pytest.mark.sampled(2)
 def test_newton_leaves_a_start_where_the_jacobian_is_singular(size):
     fn = lambda y, _: jnp.concatenate([y[:1] - 2, y[0] * y[1:] - 6])
     solution = ox.root_find(fn, ox.Newton(), jnp.zeros(size))
@@ -304,7 +293,6 @@ def test_newton_leaves_a_start_where_the_jacobian_is_singular(size):
 
 
 @pytest.mark.parametrize("size", [2, 12, 60])
-@pytest.mark.sampled(2)
 def test_newton_names_a_start_that_is_not_finite(size):
     fn = lambda y, _: jnp.log(y)
     solution = ox.root_find(fn, ox.Newton(), -jnp.ones(size), throw=False)

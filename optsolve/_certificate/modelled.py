@@ -1,0 +1,124 @@
+"""Whether a point is a minimum, given a quadratic model such as a fit has.
+
+One probe usually shows that the model is right, and then its Newton step is the error.
+Where it is not, as at a saddle or a kink, the probes go on as for any minimum.
+"""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from optsolve._certificate.findings import (
+    SINGULAR,
+    STALLED,
+    Claim,
+    Findings,
+)
+from optsolve._certificate.minima import GENERIC, Analysis, Minimum, Record
+from optsolve._linear.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    dot,
+    largest,
+    vecmat,
+)
+from optsolve._models.model import UNIMPORTANT, Local, standard_errors
+
+_MODEL_MISS = 0.25  # of a probe. At a saddle the model's miss is more than all of it
+# An unknown that has grown by this factor, and no longer has any effect, has run off.
+_RUN_OFF = 100
+
+
+class ModelledMinimum(Minimum):
+    rows: ClassVar[int] = 3
+
+    def _least_sizes(self, claim: Claim) -> Vector:
+        if not self.model.of_residuals:
+            return super()._least_sizes(claim)
+        sizes = self.tolerance.sizes(claim.extent)
+        return jnp.fmin(claim.here.merit / claim.here.lengths, sizes)
+
+    def _changes(self, claim: Claim, there: Local, reach: Vector) -> list[Vector]:
+        modelled = (claim.here.newton - there.newton) / reach
+        return [*super()._changes(claim, there, reach), modelled]
+
+    def _analysis(
+        self, claim: Claim, record: Record, slope: Vector, reach: Vector
+    ) -> Analysis:
+        found = super()._analysis(claim, record, slope, reach)
+        by_model = claim.here.newton / reach - vecmat(found.shares, record.rows[2])
+        spanned = record.filled >= self._directions(claim)
+        against = self.quadratic.step_against(claim.here, found.unexplained / reach)
+        return found._replace(
+            remainder=jnp.where(spanned, found.remainder, by_model),
+            along_kink=against / reach,
+        )
+
+    def _lead(
+        self, claim: Claim, record: Record, found: Analysis, kink: Flag
+    ) -> tuple[Vector, Any]:
+        # A stall may be on a kink, which the Newton step crosses. Otherwise look where
+        # the model has missed.
+        crossing = claim.stuck & (record.filled == 0) | kink
+        miss = (record.rows[2] - record.rows[0]).sum(0)
+        lead = jnp.where(crossing, found.remainder, miss)
+        lead = jnp.where(kink, found.along_kink, lead)
+        return jnp.where(jnp.isfinite(lead), lead, 0), jnp.where(crossing, 0, GENERIC)
+
+    def _error(self, claim: Claim, correction: Vector) -> Scalar:
+        return self.quadratic.error(self.tolerance, claim.here, correction)
+
+    def _findings(
+        self, claim: Claim, record: Record, found: Analysis, reach: Vector
+    ) -> Findings:
+        findings = super()._findings(claim, record, found, reach)
+        right = largest((record.rows[2] - record.rows[0]).ravel()) <= _MODEL_MISS
+        enough = (record.filled == 1) & jnp.where(claim.stuck, findings.at_kink, right)
+        return findings._replace(done=findings.done | enough)
+
+    def _of_a_fit(self, claim: Claim, found: Analysis, findings: Findings) -> Findings:
+        """A fit's error may also be judged in its standard errors."""
+        here, kink = claim.here, findings.at_kink
+        rounding = self.quadratic.rounding(here)
+        errors = lambda decrement: standard_errors(self.problem, decrement - rounding)
+        # The kinks of an ODE solve are small, and there are always more. The share of a
+        # probe that cancels the slope says how much larger the jump is.
+        jump = here.decrement / jnp.square(largest(found.shares))
+        matters = kink & (errors(jump) > UNIMPORTANT**2) & (rounding < 1)
+        left = -dot(found.unexplained, found.along_kink) / here.merit
+        unimportant = errors(jnp.where(matters, left, here.decrement)) <= UNIMPORTANT
+        # With unknowns to spare, rounding alone makes long steps among exact fits.
+        exact = (rounding >= 1) & (self.problem.outputs < self.problem.size)
+        hidden = jnp.where(exact, 0, findings.hidden)
+        constant = (here.lengths == 0).all() & (here.merit > 0)
+        constant &= self._directions(claim) > 0
+        return findings._replace(
+            accurate=findings.accurate & ~constant,
+            at_floor=(findings.at_floor | unimportant) & ~constant,
+            improvable=findings.improvable & (~kink | matters),
+            at_kink=matters,
+            failure=jnp.where(constant, SINGULAR, STALLED),
+            hidden=jnp.where(self._has_run_off(claim), jnp.inf, hidden),
+        )
+
+    def _has_run_off(self, claim: Claim) -> Flag:
+        """Whether a parameter has left for a plateau, as a rate may."""
+        here, size = claim.here, jnp.abs(claim.here.y)
+        start = jnp.where(claim.y0 == 0, largest(claim.y0), jnp.abs(claim.y0))
+        useless = here.lengths * size <= self.problem.epsilon * here.merit
+        lost = useless & (size > _RUN_OFF * start) & (start > 0)
+        free = self.problem.free(here.y, here.gradient)
+        return (lost if free is None else lost & free).any()
+
+    def _completed(
+        self, claim: Claim, found: Analysis, findings: Findings, step: Vector
+    ) -> Findings:
+        """On a kink, the next conjugate step runs along it to the model's minimum."""
+        findings = findings._replace(
+            point=jnp.where(findings.at_kink, step, findings.point),
+            improvable=findings.improvable | findings.at_kink & (largest(step) > 1),
+        )
+        if not self.model.of_residuals:
+            return findings
+        return self._of_a_fit(claim, found, findings)

@@ -1,0 +1,1 @@
+"""The one loop of every nonlinear solve."""

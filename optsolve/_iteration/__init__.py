@@ -1,1 +1,0 @@
-"""The one driver, the globalisations that methods share, and the one verdict."""

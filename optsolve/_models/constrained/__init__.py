@@ -1,1 +1,0 @@
-"""Dense quadratic programmes, and the local model of SQP that is built on them."""
