@@ -65,3 +65,21 @@ def _free_compiled_programs():
     """Thousands of live executables exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """As most users have it. Then `batch_map` uses threads."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -113,18 +113,14 @@ def test_a_fit_over_an_ode_solve_can_be_an_item():
     assert_allclose(jax.jit(jax.value_and_grad(total))(2.0), expected, rtol=1e-7)
 
 
-def test_new_values_do_not_recompile():
-    traces = []
-
-    def item(weight, x):
-        traces.append(None)
-        return weight * x
-
-    for weight in (2.0, 3.0):
-        xs = weight + np.arange(5.0)
-        found = batch_map(eqx.Partial(item, jnp.asarray(weight)), xs)
-        assert_array_equal(found, weight * xs)
-    assert len(traces) == 1
+def test_new_values_do_not_recompile(compilations):
+    item, weights = lambda weight, x: weight * x, [jnp.asarray(x) for x in (2.0, 3.0)]
+    for weight in weights:
+        compilations.clear()
+        xs = float(weight) + np.arange(5.0)
+        found = batch_map(eqx.Partial(item, weight), xs)
+        assert_array_equal(found, float(weight) * xs)
+    assert not compilations
 
 
 def test_a_gradient_holds_one_chunk_of_intermediates():
@@ -190,3 +186,13 @@ def test_the_bar_counts_real_items_on_every_run(capsys):
 def test_mistakes_are_named(xs, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         batch_map(lambda x: x, xs, **keywords)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_it_runs_inside_shard_map(checked):
+    mesh, xs = Mesh(jax.devices(), "a"), np.arange(1.0, 2**15 + 1)
+    local = lambda xs: batch_map(lambda x: square_root(x, throw=False).value, xs)
+    spread = jax.shard_map(
+        local, mesh=mesh, in_specs=P("a"), out_specs=P("a"), check_vma=checked
+    )
+    assert_allclose(jax.jit(spread)(xs), xs**0.5)

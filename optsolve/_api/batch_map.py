@@ -17,17 +17,19 @@ from jax.extend.core import primitives
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from optsolve._api import threads
 from optsolve._api.arrays import as_arrays
+from optsolve._api.compilation import Staged, compiled, stage, with_stand_in
 from optsolve._batching.errors import check_p
-from optsolve._batching.levels import THREADED
 from optsolve._driver.reporting import ProgressBar
-from optsolve._jax.closure import trace
+from optsolve._jax.closure import is_tracer, trace
 from optsolve._jax.jaxprs import evaluate
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**14, 2**16
 
 AnyMesh = Mesh | AbstractMesh
 Checks = list[tuple[dict[str, Any], int]]  # each one's parameters and operand count
+Pending = list[tuple[Callable[..., Any], list[Array]]]  # each one, and its operands
 
 
 def _returning_checks(closed: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, Checks]:
@@ -70,10 +72,10 @@ class _SharedBar(ProgressBar):
         super().__init__("item", total)
         self._lock = threading.Lock()
 
-    def _advance(self, by: Any, objective: Any = None) -> None:
+    def advance(self, by: Any, objective: Any = None) -> None:
         with self._lock:
             if by > 0:
-                super()._advance(by)
+                super().advance(by)
                 if self._bar.n >= self._bar.total:
                     self._close(None)
 
@@ -90,14 +92,12 @@ def _in_chunks(
     xs: list[Array],
     chunk_size: int,
     tick: Callable[[Array, int], None] | None,
-    threaded: bool,
 ) -> list[Array]:
     size = len(xs[0])
     count = math.ceil(size / chunk_size)
     width = math.ceil(size / count)
     # Without recomputation a gradient would keep the intermediates of every chunk.
-    run = jax.vmap(item, axis_name=THREADED if threaded else None)
-    run = run if count == 1 else jax.checkpoint(run)
+    run = jax.vmap(item) if count == 1 else jax.checkpoint(jax.vmap(item))
 
     def chunk(inputs: tuple[Array, list[Array]]) -> list[Array]:
         start, xs = inputs
@@ -158,14 +158,13 @@ def _ticker(mesh: AnyMesh | None, size: int) -> Callable[[Array, int], None]:
     return tick
 
 
-@eqx.filter_jit
-def _compiled(
+def _mapped(
     f: Callable[[PyTree], PyTree],
     xs: PyTree,
     mesh: AnyMesh | None,
     chunk_size: int,
     progress: bool,
-) -> tuple[PyTree, list[tuple[Callable[..., Any], list[Array]]]]:
+) -> tuple[PyTree, Pending]:
     leaves, treedef = jax.tree.flatten(xs)
     tick = _ticker(mesh, len(leaves[0])) if progress else None
     found = []
@@ -174,9 +173,8 @@ def _compiled(
         traced = trace(lambda *x: f(treedef.unflatten(x)), *(x[0] for x in xs))
         jaxpr, checks = _returning_checks(traced.jaxpr)
         found.extend([traced.rebuild, len(traced.jaxpr.out_avals), checks])
-        return _in_chunks(
-            partial(evaluate, jaxpr, *traced.params), xs, chunk_size, tick, mesh is None
-        )
+        item = partial(evaluate, threads.with_callbacks_in_turn(jaxpr), *traced.params)
+        return _in_chunks(item, xs, chunk_size, tick)
 
     outputs = local(leaves) if mesh is None else _across(mesh, local, leaves)
     rebuild, count, checks = found
@@ -186,6 +184,56 @@ def _compiled(
         for params, operands in checks
     ]
     return rebuild(outputs[:count]), pending
+
+
+def _like(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
+    """The type of one item of `x`, or of so many."""
+    aval = jax.typeof(x)
+    shape = (*leading, *aval.shape[1:])
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _call_once(f: Callable[[PyTree], PyTree], xs: PyTree, *_: Any) -> PyTree:
+    return f(jax.tree.map(lambda x: lax.full_like(_like(x), 0), xs))
+
+
+_compiled = compiled(_mapped, uses=_call_once)
+
+
+def _suits_threads(f: Staged, xs: PyTree) -> bool:
+    """Whether the call is eager, on a CPU, and of arrays that NumPy can hold."""
+    jaxpr = _returning_checks(f.program.jaxpr)[0]
+    plain = all(isinstance(x.dtype, np.dtype) for x in jaxpr.in_avals + jaxpr.out_avals)
+    # The operation is for `jit`, which traces even what has no traced operand.
+    eager = not any(map(is_tracer, jax.tree.leaves((f, xs, jnp.zeros(())))))
+    return eager and plain and not jaxpr.effects and jax.default_backend() == "cpu"
+
+
+def _on_threads(
+    f: Staged, xs: PyTree, chunk_size: int, progress: bool
+) -> tuple[PyTree, Pending]:
+    size = _checked_items(xs)
+    step = threads.part_size(size, chunk_size // threads.cores())
+    part = jax.tree.map(lambda x: np.asarray(x)[:step], xs)
+    program = _compiled.ahead_of_time(f, part, None, step, False)
+    run = lambda part: program(f, part, None, step, False)
+    done = _SharedBar(size).advance if progress else lambda _: None
+    outputs, pending = threads.on_threads(run, xs, step, done)
+    arrays, rest = eqx.partition(outputs, eqx.is_array)
+    failed = [(check, operands) for check, operands in pending if operands[0].any()]
+    return eqx.combine(jax.device_put(arrays), rest), failed
+
+
+def _checked(outputs: PyTree, pending: Pending) -> PyTree:
+    for check, operands in pending:
+        jax.vmap(check)(*operands)
+    return outputs
+
+
+def map_in_trace(f: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
+    """`batch_map`, for our own functions inside a compiled program."""
+    mesh = _checked_mesh(None, xs)
+    return _checked(*_mapped(f, xs, mesh, _checked_chunk_size(None, mesh), False))
 
 
 def _checked_items(xs: PyTree) -> int:
@@ -244,13 +292,14 @@ def batch_map(
 ) -> PyTree:
     """`jax.vmap(f)(xs)`, spread over cores and devices, in chunks of bounded memory.
 
-    It is differentiable in `xs` and in whatever `f` closes over. As with `jax.jit`, a
-    call is compiled once for each `f` and each shape. Under `jax.distributed`, every
-    process makes the same call, and the result is a global array.
+    It is differentiable in `xs` and in whatever `f` closes over. Under
+    `jax.distributed`, every process makes the same call, and the result is a global
+    array.
 
-    On one CPU device, solves that are large enough to repay it run on the host's
-    threads, through a callback. An exported program has none. On several devices the
-    batch is padded with copies of real items, which add nothing to any result.
+    With one CPU device, a call outside `jit` and `grad` runs parts of the batch on
+    Python's threads. Inside them, the work is spread over devices only. On several
+    devices the batch is padded with copies of real items, which add nothing to any
+    result.
 
     With `throw=True`, the error comes when all chunks are done. It counts the failures
     and gives the first one's index in `xs`. A solve inside `lax.scan` or `lax.cond`
@@ -261,8 +310,7 @@ def batch_map(
     few shared inputs. Otherwise use `DirectAdjoint`.
 
     Args:
-        f: A function of one item. Arrays inside an `equinox.Module` or
-            `equinox.Partial` can change without recompiling.
+        f: A function of one item.
         xs: A pytree of arrays with one length, any length, of leading axis.
         mesh: The devices to use, along all of its axes. By default the current mesh,
             or the one that `xs` is on, or else every device of every process.
@@ -278,8 +326,16 @@ def batch_map(
     chunk_size = _checked_chunk_size(chunk_size, devices)
     if size == 0:
         return eqx.filter_vmap(f)(xs)
-    outputs, pending = _compiled(f, xs, devices, chunk_size, bool(progress))
+
+    def run(staged: Staged) -> tuple[PyTree, Pending]:
+        if _suits_threads(staged, xs):
+            return _on_threads(staged, xs, chunk_size, bool(progress))
+        return _compiled.staged(staged, xs, None, chunk_size, bool(progress))
+
+    outputs, pending = with_stand_in(
+        lambda: stage(f, (jax.tree.map(_like, xs),), f) if devices is None else None,
+        run,
+        partial(_compiled, f, xs, devices, chunk_size, bool(progress)),
+    )
     # Outside the `jit`, so that an eager call raises an ordinary exception.
-    for check, operands in pending:
-        jax.vmap(check)(*operands)
-    return outputs
+    return _checked(outputs, pending)

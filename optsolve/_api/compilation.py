@@ -1,26 +1,31 @@
-"""Compiling an entry point once, however its function is written again.
+"""Using a compiled program again only if the user's functions still mean the same.
 
-In a notebook each call may bring a new lambda, or a new Python float. Such a function
-is traced, which is quick, and runs its Python branches on real numbers. Its constants
-then become inputs, and a program that has been compiled before is used again.
+`jax.jit` knows a function by its identity. So it misses a change to a global or to an
+object that the function reads, and compiles again for the same lambda written twice.
+Here each call traces the user's functions, which is quick, and a program is known by
+that trace. Where the trace can stand in for the function, its constants become inputs,
+so that new values compile nothing.
 """
 
+import contextlib
 import dataclasses
+import inspect
+import weakref
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from optsolve._jax.canonical import fingerprint, with_constants_as_inputs
+from optsolve._jax.canonical import digest, fingerprint, with_constants_as_inputs
 from optsolve._jax.closure import is_tracer
 from optsolve._jax.jaxprs import evaluate
 
-REMEMBERED = 256  # programs
-_ARRAYS = jax.Array, np.ndarray, np.generic
+_REMEMBERED = 512  # keys, of which a program has two
+_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
 
 @jax.tree_util.register_static
@@ -38,43 +43,18 @@ class _Rest:
         )
 
 
-def split(tree: PyTree) -> tuple[list[Any], _Rest]:
+def _split(tree: PyTree) -> tuple[list[Any], _Rest]:
     leaves, treedef = jax.tree.flatten(tree)
     others = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
     return [x for x in leaves if isinstance(x, _ARRAYS)], _Rest(treedef, others)
 
 
-class Call(NamedTuple):
-    """A jitted function, with its arguments already flattened."""
-
-    jitted: Callable[..., Any]
-    rest: _Rest
-    arrays: list[Any]
-
-    def run(self) -> Any:
-        outputs, rest = self.jitted(self.rest, *self.arrays)
-        return rest.combine(outputs)
+def arrays_of(tree: PyTree) -> PyTree:
+    """What a `Staged` function still needs of an argument."""
+    return jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else None, tree)
 
 
-class compiled:
-    """`equinox.filter_jit` with a third of its cost for each call."""
-
-    def __init__(self, function: Callable[..., Any]):
-        def flat(rest: _Rest, *arrays: Any) -> tuple[list[Any], _Rest]:
-            return split(function(*rest.combine(arrays)))
-
-        flat.__name__ = function.__name__
-        self._jitted = jax.jit(flat)
-
-    def given(self, *args: Any) -> Call:
-        arrays, rest = split(args)
-        return Call(self._jitted, rest, arrays)
-
-    def __call__(self, *args: Any) -> Any:
-        return self.given(*args).run()
-
-
-class OtherTypesError(Exception):
+class _OtherTypesError(Exception):
     """A `Staged` function was asked for other types than it was traced with."""
 
 
@@ -91,70 +71,112 @@ class Staged(eqx.Module):
     program: _Program = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
-        inputs, jaxpr = [*self.constants, *split(args)[0]], self.program.jaxpr
+        inputs, jaxpr = [*self.constants, *_split(args)[0]], self.program.jaxpr
         types = lambda xs: [(x.shape, x.dtype) for x in xs]
         if types(map(jax.typeof, inputs)) != types(jaxpr.in_avals):
-            raise OtherTypesError
+            raise _OtherTypesError
         return self.program.outputs.combine(evaluate(jaxpr, *inputs))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Keyed:
-    key: Hashable
-    item: Any = dataclasses.field(compare=False)
+@lru_cache(_REMEMBERED)
+def _shelf(key: Hashable) -> list[_Program]:
+    return []
 
 
-@lru_cache(REMEMBERED)
-def _first_seen(keyed: _Keyed) -> Any:
-    return keyed.item
+def _shelf_for(*key: Any) -> list[_Program]:
+    try:
+        return _shelf(key)
+    except TypeError:  # it holds something that cannot be hashed
+        return []
 
 
-def stage(function: Callable[..., Any], *args: Any) -> Staged | None:
-    """`function` for arguments like `args`, or `None` if it holds a traced value."""
-    arrays, rest = split(args)
-    run = lambda *arrays: split(function(*rest.combine(arrays)))
+def _identity(source: PyTree) -> Any:
+    """Weak in functions, so that a dead lambda's arrays are freed."""
+    rest = _split(source)[1]
+    weak = lambda x: weakref.ref(x) if inspect.isfunction(x) else x
+    return rest.treedef, tuple(x and (x[0], weak(x[1])) for x in rest.others)
+
+
+def stage(
+    function: Callable[..., Any], args: tuple[Any, ...], source: PyTree
+) -> Staged:
+    """`function`, traced now for arguments like `args`.
+
+    `source` holds the user's functions. The opaque parts of the trace count as the same
+    while it does, or a model with an ODE solve would compile at every call.
+    """
+    arrays, rest = _split(args)
+    run = lambda *arrays: _split(function(*rest.combine(arrays)))
     closed, (_, outputs) = jax.make_jaxpr(run, return_shape=True)(*arrays)
-    if closed.effects or any(map(is_tracer, closed.consts)):
-        return None
-    jaxpr, constants = with_constants_as_inputs(closed)
-    program = _first_seen(
-        _Keyed((fingerprint(jaxpr), outputs), _Program(jaxpr, outputs))
-    )
+    # Inside a larger program a number stays a constant, which the compiler can use.
+    eager = not any(map(is_tracer, [*arrays, *closed.consts]))
+    jaxpr, constants = with_constants_as_inputs(closed, floats=eager)
+    readable, opaque = fingerprint(jaxpr)
+    shelves = [_shelf_for(readable, outputs, x) for x in (_identity(source), opaque)]
+    program = next((s[0] for s in shelves if s), _Program(jaxpr, outputs))
+    shelves[0][:] = [program]
+    if program.jaxpr is jaxpr:
+        shelves[1][:] = [program]
     return Staged(constants, program)
 
 
-def arrays_of(tree: PyTree) -> PyTree:
-    """What a `Staged` function still needs of an argument."""
-    return jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else None, tree)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(eq=False)
-class _Slot:
-    staged: Staged | None
-
-
-@partial(jax.jit, static_argnums=0)
-def _slot(make: Callable[[PyTree], Staged | None], rest: _Rest, *arrays: Any) -> _Slot:
-    """Only ever traced, for the sake of `jit`'s cache."""
+def _meaning(uses: Callable[..., Any], args: tuple[Any, ...]) -> Hashable | None:
+    """The trace of `uses(*args)` with its constants, if their values are known."""
     try:
-        return _Slot(make(rest.combine(arrays)))
-    except Exception:  # the plain call will succeed, or say what is wrong
-        return _Slot(None)
+        staged = stage(lambda *xs: _split(uses(*xs))[0], args, args)
+        return staged.program, tuple(map(digest, staged.constants))
+    except Exception:  # the solve itself will succeed, or say what is wrong
+        return None
 
 
-def reusing_programs(
-    run: Callable[[Staged | None], Any],
-    make: Callable[[PyTree], Staged | None],
-    inputs: PyTree,
+class compiled:
+    """`equinox.filter_jit`, for a function whose arguments hold the user's functions.
+
+    `uses` takes the same arguments, and calls each of those once.
+    """
+
+    def __init__(self, function: Callable[..., Any], uses: Callable[..., Any]):
+        def flat(_: Hashable, rest: _Rest, *arrays: Any) -> tuple[list[Any], _Rest]:
+            return _split(function(*rest.combine(arrays)))
+
+        flat.__name__ = function.__name__
+        self._flat, self._uses = flat, uses
+        self._jitted = jax.jit(flat, static_argnums=0)
+
+    def _run(self, jitted: Any, meaning: Hashable, args: tuple[Any, ...]) -> Any:
+        arrays, rest = _split(args)
+        outputs, rest = jitted(meaning, rest, *arrays)
+        return rest.combine(outputs)
+
+    def __call__(self, *args: Any) -> Any:
+        if (meaning := _meaning(self._uses, args)) is not None:
+            return self._run(self._jitted, meaning, args)
+        return self._run(jax.jit(partial(self._flat), static_argnums=0), None, args)
+
+    def staged(self, *args: Any) -> Any:
+        """The same, for arguments whose functions are all `Staged`."""
+        return self._run(self._jitted, None, args)
+
+    def ahead_of_time(self, *args: Any) -> Callable[..., Any]:
+        """`staged` for arguments like these, which any thread may call."""
+        arrays, rest = _split(args)
+        program = self._jitted.lower(None, rest, *arrays).compile()
+        return lambda *args: self._run(lambda _, *xs: program(*xs), None, args)
+
+
+def with_stand_in(
+    make: Callable[[], Staged | None],
+    run: Callable[[Staged], Any],
+    otherwise: Callable[[], Any],
 ) -> Any:
-    """`run(make(inputs))` for an eager call where that works, and else `run(None)`."""
-    arrays, rest = split(inputs)
-    if any(map(is_tracer, arrays)) or not jax.sharding.get_abstract_mesh().empty:
-        return run(None)
-    slot = _slot.eval_shape(make, rest, *arrays)
-    try:
-        return run(slot.staged)
-    except OtherTypesError:
-        slot.staged = None
-        return run(None)
+    """`run(make())` if a trace can stand in for the function, else `otherwise()`."""
+    staged = None
+    # Under a mesh, the solve chooses the types that it gives the function.
+    if jax.sharding.get_abstract_mesh().empty:
+        with contextlib.suppress(Exception):  # `otherwise` will say what is wrong
+            staged = make()
+    if staged is not None and all(isinstance(x, _ARRAYS) for x in staged.constants):
+        # The second is from a derivative rule that closes over an argument.
+        with contextlib.suppress(_OtherTypesError, jax.errors.UnexpectedTracerError):
+            return run(staged)
+    return otherwise()

@@ -12,18 +12,11 @@ from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
-from optsolve._api.compilation import (
-    Call,
-    Staged,
-    arrays_of,
-    compiled,
-    reusing_programs,
-)
+from optsolve._api.compilation import Staged, arrays_of, compiled, with_stand_in
 from optsolve._api.constraints import Constraint, checked_constraints
 from optsolve._api.failure import raise_on_failure, what_is_left
-from optsolve._api.flatten import Statement, staged_fn
+from optsolve._api.flatten import Statement, call_all, has_only_fn, settled, staged_fn
 from optsolve._api.multistart import with_checked_starts
-from optsolve._api.repeats import skipping_repeated_checks
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
@@ -88,40 +81,35 @@ def prepare(
     return statement, Settings(solver, adjoint, merged.resume, max_steps, *flags)
 
 
-@compiled
+@partial(compiled, uses=call_all)
 def _compiled(statement: Statement, settings: Settings) -> tuple[Solution, Any]:
     solution = solve(statement, settings)
     entry = ENTRY_POINTS[statement.kind]
     return solution, what_is_left(solution, entry) if settings.throw else None
 
 
-def calls_host(solver: Solver) -> bool:
-    """Then `args` must reach it whole."""
+def can_stage(statement: Statement, settings: Settings) -> bool:
+    """Whether a trace of `fn` will do. An `External` solver needs `args` whole."""
     is_external = lambda x: isinstance(x, External)
-    return any(map(is_external, jax.tree.leaves(solver, is_external)))
+    parts = jax.tree.leaves(settings.solver, is_external)
+    return has_only_fn(statement) and not any(map(is_external, parts))
 
 
-def _check_and_run(kind: Kind, *args: Any, **kwargs: Any) -> tuple[Any, Call]:
-    statement, settings = prepare(kind, *args, **kwargs)
+def _run(kind: Kind, **arguments: Any) -> Solution:
+    statement, settings = prepare(kind, **arguments)
+    statement = settled(statement)
 
-    def run(fn: Staged | None) -> tuple[Any, Call]:
-        given = statement
-        if fn is not None and not calls_host(settings.solver):
-            given = dataclasses.replace(given, fn=fn, args=arrays_of(given.args))
-        call = _compiled.given(given, settings)
-        return call.run(), call
+    def run(fn: Staged) -> tuple[Solution, Any]:
+        given = dataclasses.replace(statement, fn=fn, args=arrays_of(statement.args))
+        return _compiled.staged(given, settings)
 
-    return reusing_programs(run, staged_fn, statement)
-
-
-def _run(
-    kind: Kind, fn: Fn, solver: Solver, y0: PyTree, args: Any, **options: Any
-) -> Solution:
-    data = kind, fn, solver, y0, args
-    run = partial(_check_and_run, *data, **options)
-    solution, left = skipping_repeated_checks(run, data, options)
+    solution, left = with_stand_in(
+        lambda: staged_fn(statement) if can_stage(statement, settings) else None,
+        run,
+        partial(_compiled, statement, settings),
+    )
     # Outside the `jit`, so that an eager call raises an ordinary exception.
-    if options["throw"]:
+    if settings.throw:
         raise_on_failure(solution, ENTRY_POINTS[kind], left)
     return solution
 

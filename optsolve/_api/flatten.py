@@ -313,32 +313,69 @@ def _trace_until_consistent(statement: Statement) -> tuple[Layout, Vector, _Trac
     return layout, y0, traced
 
 
+def _beside_fn(statement: Statement) -> list[PyTree]:
+    """The results of the user's other functions."""
+    functions = statement.jacobian, statement.preconditioner
+    functions += tuple(constraint.fn for constraint in statement.constraints)
+    y = statement.whole(statement.unknowns)
+    return [given(y, statement.args) for given in filter(callable, functions)]
+
+
 def _with_float_args(statement: Statement) -> Statement:
     def use(args: Any) -> PyTree:
-        for given in filter(callable, (statement.jacobian, statement.preconditioner)):
-            given(statement.whole(statement.unknowns), args)
-        for constraint in statement.constraints:
-            constraint.fn(statement.whole(statement.unknowns), args)
-        return dataclasses.replace(statement, args=args).call(statement.unknowns)[2]
+        given = dataclasses.replace(statement, args=args)
+        _beside_fn(given)
+        return given.call(statement.unknowns)[2]
 
     return dataclasses.replace(statement, args=with_floats(use, statement.args))
 
 
-def settled_start(statement: Statement) -> PyTree:
-    """`y0`, with the types that `fn` will be given."""
-    return statement.whole(_settle_scalars(_with_float_args(statement)))
+def settled(
+    statement: Statement, part: Callable[[Any], Any] | None = None
+) -> Statement:
+    """With the types that `fn` will be given in `y0`, so that a solve from Python
+    numbers and one from its answer are the same program.
+
+    `fn` takes only that `part` of `args`, if one is given.
+    """
+    if not any(x.weak_type for x in jax.tree.leaves(statement.unknowns)):
+        return statement
+
+    def settle(given: Statement) -> PyTree:
+        given = dataclasses.replace(given, args=part(given.args)) if part else given
+        return _settle_scalars(_with_float_args(given))
+
+    types = eqx.filter_eval_shape(settle, statement)
+    unknowns = jax.tree.map(lambda x, to: x.astype(to.dtype), statement.unknowns, types)
+    return dataclasses.replace(statement, unknowns=unknowns)
 
 
-def staged_fn(statement: Statement) -> Staged | None:
-    """`fn` with its `args`, unless something else needs them or its constants."""
-    if not isinstance(statement.jacobian, str) or statement.preconditioner is not None:
-        return None
+def call_all(statement: Statement, *_: Any) -> PyTree:
+    """Each of the user's functions, called once as a solve would call it."""
+    statement = _with_float_args(statement)
+
+    def applied(x: Any) -> PyTree:
+        if not isinstance(x, lx.AbstractLinearOperator):
+            return x
+        return x.mv(jax.tree.map(jnp.ones_like, x.in_structure()))
+
+    return statement.call(statement.unknowns), list(map(applied, _beside_fn(statement)))
+
+
+def has_only_fn(statement: Statement) -> bool:
+    """Whether nothing else needs `args`, or the values of the constants of `fn`."""
+    plain = isinstance(statement.jacobian, str) and statement.preconditioner is None
+    return plain and not statement.constraints
+
+
+def staged_fn(statement: Statement) -> Staged:
+    """`fn`, with all of `args` but its arrays."""
 
     def fn(y: PyTree, args: Any) -> Any:
         given = _with_float_args(dataclasses.replace(statement, args=args))
         return given.fn(y, given.args)
 
-    return stage(fn, settled_start(statement), statement.args)
+    return stage(fn, (statement.whole(statement.unknowns), statement.args), statement)
 
 
 def flatten(statement: Statement) -> Flattened:

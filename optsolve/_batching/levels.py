@@ -9,8 +9,6 @@ from jax.extend import core
 
 from optsolve._jax.jaxprs import on_mesh, with_inputs_on_mesh
 
-THREADED = "optsolve_threaded"  # the name of such an axis
-
 
 class Level(NamedTuple):
     """One `vmap`. Operands carry their batch axes in front, outermost level first."""
@@ -18,7 +16,6 @@ class Level(NamedTuple):
     size: Any
     batched: tuple[bool, ...]
     mesh_axis: Any = None  # where the batch is explicitly sharded
-    threaded: bool = False  # whether it may be run on the host's threads
 
     @property
     def in_axes(self) -> tuple[int | None, ...]:
@@ -42,16 +39,13 @@ def add_level(
     if axis.explicit_mesh_axis is not None:
         mesh = jax.typeof(args[batched.index(True)]).sharding.mesh
         jaxpr = with_inputs_on_mesh(jaxpr, mesh)
-    level = Level(axis.size, batched, axis.explicit_mesh_axis, axis.name == THREADED)
+    level = Level(axis.size, batched, axis.explicit_mesh_axis)
     return moved, jaxpr, (level, *levels)
 
 
 def lockstep(function: Callable[..., Any], levels: Levels) -> Callable[..., Any]:
     for level in reversed(levels):
-        name = THREADED if level.threaded else None
-        function = jax.vmap(
-            function, level.in_axes, axis_name=name, axis_size=level.size
-        )
+        function = jax.vmap(function, level.in_axes, axis_size=level.size)
     return function
 
 
@@ -63,7 +57,7 @@ def output_avals(
     for mesh in {*meshes, jax.sharding.get_abstract_mesh()}:
         if mesh.explicit_axes:
             avals = [on_mesh(aval, mesh) for aval in avals]
-    for size, _, mesh_axis, _ in reversed(levels):
+    for size, _, mesh_axis in reversed(levels):
         avals = [core.unmapped_aval(size, 0, aval, mesh_axis) for aval in avals]
     return avals
 

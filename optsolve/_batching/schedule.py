@@ -20,12 +20,11 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from optsolve._batching import threads
 from optsolve._batching.control import while_loop
 from optsolve._batching.levels import Level, Levels, lane_avals, lockstep
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import evaluate, expanded, inner_jaxprs, marked_equations
-from optsolve._jax.native import dispatched_share, operations, size_of
+from optsolve._jax.native import dispatched_share, size_of
 from optsolve._xla import with_native_loops
 
 Function = Callable[..., list[Any]]
@@ -42,7 +41,6 @@ _WIDEST_NATIVE = 64  # with no dispatch to share, a tile stays in the L1 cache
 _SHARERS = 32  # lanes that make reading a shared array a small part of the cost
 # A dispatch costs some 30 small operations, and lockstep about triples a lane's work.
 _FEW_DISPATCHED = 0.1
-_WORTH_THREADS = 10**7  # operations: a few times the millisecond that threads cost
 
 
 class Schedule(NamedTuple):
@@ -132,22 +130,6 @@ def _run_on_cpu(jaxpr: core.ClosedJaxpr, levels: Levels, *args: Any) -> list[Any
     return _in_tiles(inner, levels[0], *args)
 
 
-def _run_on_threads(jaxpr: core.ClosedJaxpr, levels: Levels, *args: Any) -> list[Any]:
-    level, *inner = levels
-    step = threads.part_size(level.size)
-    run = lambda *part: _run_on_cpu(jaxpr, (level._replace(size=step), *inner), *part)
-    return threads.on_threads(run, step, level, *args)
-
-
-def _repays_threads(ctx: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> bool:
-    module = ctx.module_context
-    if not (levels and levels[0].threaded and threads.cores() > 1) or jaxpr.effects:
-        return False
-    plain = all(isinstance(a.dtype, np.dtype) for a in (*ctx.avals_in, *ctx.avals_out))
-    work = math.prod(level.size for level in levels) * operations(jaxpr.jaxpr)
-    return plain and work > _WORTH_THREADS and not module.lowering_parameters.for_export
-
-
 def _on_one_cpu(ctx: Any) -> bool:
     module = ctx.module_context
     if tuple(ctx.platforms or module.platforms) != ("cpu",):
@@ -172,8 +154,7 @@ def run_in_lockstep(*args: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> list
 def runner(ctx: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> Callable[..., Any]:
     """The function of the batched operands that suits where `ctx` is lowering to."""
     if _on_one_cpu(ctx) and _can_tile(ctx.avals_in, levels):
-        run = _run_on_threads if _repays_threads(ctx, jaxpr, levels) else _run_on_cpu
-        return partial(run, jaxpr, levels)
+        return partial(_run_on_cpu, jaxpr, levels)
     return partial(run_in_lockstep, jaxpr=jaxpr, levels=levels)
 
 

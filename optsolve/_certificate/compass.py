@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optsolve._certificate.findings import Claim, Examiner, Findings, Probe
+from optsolve._certificate.findings import Candidate, Examiner, Findings, Probe
 from optsolve._linear.vectors import FEW_ROUNDINGS, Flag, Vector, bump, count
 
 # A probe that finds the same value, to rounding, is tried again this much further out.
@@ -19,9 +19,9 @@ class Compass(Examiner):
     def blank(self, y: Vector) -> Any:
         return count(), jnp.zeros((), y.dtype)
 
-    def _compared(self, claim: Claim, probe: Probe) -> tuple[Flag, Flag, Flag]:
+    def _compared(self, candidate: Candidate, probe: Probe) -> tuple[Flag, Flag, Flag]:
         """Whether the probe is lower, whether it is level, and if it shows a jump."""
-        here, problem = claim.here, self.problem
+        here, problem = candidate.here, self.problem
         merit = self.model.at(probe.seen).merit
         moved = (probe.count > 0) & (probe.seen.y != here.y).any()
         rounding = FEW_ROUNDINGS**2 * problem.epsilon * jnp.abs(here.merit)
@@ -34,13 +34,15 @@ class Compass(Examiner):
             scalar_root & moved & (merit < 2 * here.merit),
         )
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        (direction, stretch), y, problem = memory, claim.here.y, self.problem
-        lower, level, jumps = self._compared(claim, probe)
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        (direction, stretch), y, problem = memory, candidate.here.y, self.problem
+        lower, level, jumps = self._compared(candidate, probe)
         further = level & (stretch < problem.epsilon**-0.75) & (not problem.seeks_zero)
         direction = jnp.where(probe.count == 0, 0, bump(direction, ~further))
         stretch = jnp.where(further, _FURTHER * stretch, 1)
-        reach = FEW_ROUNDINGS * stretch * self.tolerance.floor(y, claim.extent)
+        reach = FEW_ROUNDINGS * stretch * self.tolerance.floor(y, candidate.extent)
         axis = jnp.arange(problem.size, dtype=np.int32) == direction // 2
         step = jnp.where(axis, jnp.where(direction % 2 == 0, reach, -reach), 0)
         refuted = lower | jumps

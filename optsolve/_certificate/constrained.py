@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from optsolve._certificate.findings import STALLED, Claim, Examiner, Findings, Probe
+from optsolve._certificate.findings import STALLED, Candidate, Examiner, Findings, Probe
 from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Flag,
@@ -81,32 +81,36 @@ def solves_programme(program: Program, path: Path) -> Flag:
 class ConstrainedMinimum(Examiner):
     """It needs no probe, since the model has the Hessian."""
 
-    def _is_noise(self, claim: Claim, at: FirstOrder, guess: Multipliers) -> Flag:
+    def _is_noise(
+        self, candidate: Candidate, at: FirstOrder, guess: Multipliers
+    ) -> Flag:
         """Whether the noise of `fn`, such as an ODE solve's, would explain a stall."""
         size = jnp.abs(at.objective)
         if self.problem.kind == "least_squares":
             errors = standard_errors(self.problem, guess.decrease / (2 * size))
             return errors <= UNIMPORTANT
-        size = jnp.minimum(size, jnp.abs(claim.first_objective - at.objective))
-        sizes = self.tolerance.sizes(claim.extent, at.coupling)
+        size = jnp.minimum(size, jnp.abs(candidate.first_objective - at.objective))
+        sizes = self.tolerance.sizes(candidate.extent, at.coupling)
         effects = jnp.abs(at.force(guess.duals)) * sizes
         return (effects <= noise_share(self.problem) * size).all()
 
     def _is_rounding(
-        self, claim: Claim, at: FirstOrder, guess: Multipliers, error: Vector
+        self, candidate: Candidate, at: FirstOrder, guess: Multipliers, error: Vector
     ) -> Flag:
         """Where minima form a continuum there is no true Newton step. Then errors in
         the last quarter of the digits must explain what is left of the conditions."""
         epsilon, share = self.problem.epsilon, self.problem.epsilon**0.75
-        sizes = self.tolerance.sizes(claim.extent, at.coupling)
+        sizes = self.tolerance.sizes(candidate.extent, at.coupling)
         # The programme gives a flat direction the curvature that makes this its noise.
         idle = (jnp.abs(guess.step) <= _FLAT_NOISE * epsilon**0.5 * sizes).all()
         stationary = _is_stationary(at, guess.hessian, guess.duals, error, share)
         return idle & stationary & _is_feasible(at, guess.side, error, share)
 
-    def _hidden(self, claim: Claim, at: FirstOrder, guess: Multipliers) -> Scalar:
+    def _hidden(
+        self, candidate: Candidate, at: FirstOrder, guess: Multipliers
+    ) -> Scalar:
         """The slope that rounding could hide along a direction with no curvature."""
-        epsilon, fall = self.problem.epsilon, claim.first_objective - at.objective
+        epsilon, fall = self.problem.epsilon, candidate.first_objective - at.objective
         terms = dot(_force_terms(at, guess.hessian, guess.duals), jnp.abs(at.y))
         hidden = MANY_ROUNDINGS * epsilon * (terms + fall) + tiny(fall.dtype) / epsilon
         flat = guess.is_flat | (
@@ -114,25 +118,33 @@ class ConstrainedMinimum(Examiner):
         )
         return jnp.where(flat & (fall > 0), hidden, 0)
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        at, guess, tolerance = claim.here.data, claim.multipliers, self.tolerance
-        within_floor = jnp.abs(guess.step) <= tolerance.floor(
-            at.y, claim.extent, at.coupling
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        at, guess, tolerance = (
+            candidate.here.data,
+            candidate.multipliers,
+            self.tolerance,
         )
-        error = tolerance.floor(jnp.zeros_like(at.y), claim.extent, at.coupling)
+        within_floor = jnp.abs(guess.step) <= tolerance.floor(
+            at.y, candidate.extent, at.coupling
+        )
+        error = tolerance.floor(jnp.zeros_like(at.y), candidate.extent, at.coupling)
         feasible = _is_feasible(at, guess.side, error, noise_share(self.problem))
         sound = feasible & guess.is_newton
-        noisy = sound & self._is_noise(claim, at, guess)
+        noisy = sound & self._is_noise(candidate, at, guess)
         leaving = (guess.step * at.y > OUTWARD * at.y**2) & ~within_floor
-        leaving = (leaving & (jnp.abs(at.y) == claim.extent)).any()
+        leaving = (leaving & (jnp.abs(at.y) == candidate.extent)).any()
         contradicts = (jnp.abs(guess.side) == 2).any() & ~feasible
         findings = Findings(
             at.y,
             done=jnp.asarray(True),
-            accurate=self._is_rounding(claim, at, guess, error)
+            accurate=self._is_rounding(candidate, at, guess, error)
             | sound & within_floor.all(),
             at_floor=noisy & ~leaving,
             failure=jnp.where(contradicts, to_code(RESULTS.infeasible), STALLED),
-            hidden=jnp.where(noisy & leaving, jnp.inf, self._hidden(claim, at, guess)),
+            hidden=jnp.where(
+                noisy & leaving, jnp.inf, self._hidden(candidate, at, guess)
+            ),
         )
         return findings, memory

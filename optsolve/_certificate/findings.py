@@ -16,8 +16,8 @@ from optsolve._solution import RESULTS, to_code
 STALLED, SINGULAR = to_code(RESULTS.stalled), to_code(RESULTS.singular)
 
 
-class Claim(NamedTuple):
-    """That `here` is a solution. Nothing in it says how the point was reached."""
+class Candidate(NamedTuple):
+    """A point that may be a solution. Nothing in it says how it was reached."""
 
     here: Local
     value: Float[Array, " m"]
@@ -77,7 +77,9 @@ class Examiner(eqx.Module):
         """Zeros, in the shape of what it remembers between probes."""
 
     @abc.abstractmethod
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
         """The findings so far, which count only once they are `done`."""
 
     def within_bounds(self, y: Vector, step: Vector) -> Vector:

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from optsolve._certificate.findings import (
-    Claim,
+    Candidate,
     Examiner,
     Findings,
     Probe,
@@ -92,29 +92,31 @@ class Minimum(Examiner):
         rows = jnp.zeros((self.rows, min(len(y), _MOST_PROBES), len(y)), y.dtype)
         return Record(rows, count(), count())
 
-    def _least_sizes(self, claim: Claim) -> Vector:
-        sizes = self.tolerance.sizes(claim.extent)
-        return jnp.where(sizes > claim.extent, sizes, 0)
+    def _least_sizes(self, candidate: Candidate) -> Vector:
+        sizes = self.tolerance.sizes(candidate.extent)
+        return jnp.where(sizes > candidate.extent, sizes, 0)
 
-    def _reach(self, claim: Claim) -> Vector:
+    def _reach(self, candidate: Candidate) -> Vector:
         """The floor. An unknown near zero gets more, or the rounding of the others
         would swamp its probe."""
-        floor = self.tolerance.floor(claim.here.y, claim.extent)
-        return floor + self.problem.epsilon**0.5 * self._least_sizes(claim)
+        floor = self.tolerance.floor(candidate.here.y, candidate.extent)
+        return floor + self.problem.epsilon**0.5 * self._least_sizes(candidate)
 
-    def _changes(self, claim: Claim, there: Local, reach: Vector) -> list[Vector]:
-        here, weight = claim.here, self.model.weight
+    def _changes(
+        self, candidate: Candidate, there: Local, reach: Vector
+    ) -> list[Vector]:
+        here, weight = candidate.here, self.model.weight
         change = there.gradient * divide(weight(there), weight(here)) - here.gradient
         free = self.problem.free(here.y, here.gradient)
         return [(there.y - here.y) / reach, mask(free, change) * reach]
 
     def _recorded(
-        self, claim: Claim, probe: Probe, old: Record, reach: Vector
+        self, candidate: Candidate, probe: Probe, old: Record, reach: Vector
     ) -> Record:
         first, there = probe.count == 0, probe.there
-        usable = there.finite & (there.y != claim.here.y).any()
+        usable = there.finite & (there.y != candidate.here.y).any()
         slot = usable & (jnp.arange(old.rows.shape[1], dtype=np.int32) == old.filled)
-        new = stack(self._changes(claim, there, reach))
+        new = stack(self._changes(candidate, there, reach))
         rows = jnp.where(slot[None, :, None], new[:, None], old.rows)
         return Record(
             jnp.where(first, 0, rows),
@@ -123,10 +125,10 @@ class Minimum(Examiner):
         )
 
     def _analysis(
-        self, claim: Claim, record: Record, slope: Vector, reach: Vector
+        self, candidate: Candidate, record: Record, slope: Vector, reach: Vector
     ) -> Analysis:
         steps, images = record.rows[:2]
-        resolution = largest(claim.here.y / reach)
+        resolution = largest(candidate.here.y / reach)
         strongest = largest(images.ravel()) * len(slope) ** 0.5
         noise = 2 * self.problem.epsilon * resolution * strongest + tiny(slope.dtype)
         measured = (steps * images).sum(1)
@@ -150,27 +152,27 @@ class Minimum(Examiner):
             remainder=(jnp.clip(unexplained, -noise, noise) - unexplained) / weakest,
         )
 
-    def _directions(self, claim: Claim) -> Any:
-        free = self.problem.free(claim.here.y, claim.here.gradient)
+    def _directions(self, candidate: Candidate) -> Any:
+        free = self.problem.free(candidate.here.y, candidate.here.gradient)
         return self.problem.size if free is None else free.sum(dtype=np.int32)
 
-    def _is_flat(self, claim: Claim, gradient: Vector) -> Flag:
+    def _is_flat(self, candidate: Candidate, gradient: Vector) -> Flag:
         """Whether the noise of `fn` hides what moving any unknown by its size does."""
-        here, objective = claim.here, self.problem.objective(claim.value)
-        size = jnp.minimum(jnp.abs(objective), claim.first_objective - objective)
+        here, objective = candidate.here, self.problem.objective(candidate.value)
+        size = jnp.minimum(jnp.abs(objective), candidate.first_objective - objective)
         effects = (
             jnp.abs(gradient)
             * self.model.weight(here)
-            * self.tolerance.sizes(claim.extent)
+            * self.tolerance.sizes(candidate.extent)
         )
         return (effects <= noise_share(self.problem) * size).all()
 
-    def _hidden(self, claim: Claim, found: Analysis, bracketed: Flag) -> Scalar:
+    def _hidden(self, candidate: Candidate, found: Analysis, bracketed: Flag) -> Scalar:
         """The most slope that could go unseen, if a direction showed no curvature."""
-        here, problem, resolution = claim.here, self.problem, found.resolution
+        here, problem, resolution = candidate.here, self.problem, found.resolution
         rounding = found.noise * resolution * self.model.weight(here)
         # A gradient that stops dead may have cancelled, at the size that it once had.
-        fall = jnp.abs(claim.first_objective - problem.objective(claim.value))
+        fall = jnp.abs(candidate.first_objective - problem.objective(candidate.value))
         hidden = jnp.where(bracketed, 2, _CLEAR_OF_NOISE) * rounding
         hidden += _CANCELLED * problem.epsilon * fall
         hidden += tiny(fall.dtype) / problem.epsilon
@@ -179,78 +181,84 @@ class Minimum(Examiner):
         return jnp.where(found.unresolved | ~bracketed, hidden, 0)
 
     def _lead(
-        self, claim: Claim, record: Record, found: Analysis, kink: Flag
+        self, candidate: Candidate, record: Record, found: Analysis, kink: Flag
     ) -> tuple[Vector, Any]:
         """Where to probe next, and how much of a generic direction to add."""
         return -found.unexplained, GENERIC
 
     def _next_step(
-        self, claim: Claim, record: Record, found: Analysis, kink: Flag
+        self, candidate: Candidate, record: Record, found: Analysis, kink: Flag
     ) -> tuple[Vector, Scalar]:
         """Conjugate to the steps so far; and the length of the lead that it follows."""
-        (steps, images, *_), here = record.rows, claim.here
-        lead, aside = self._lead(claim, record, found, kink)
+        (steps, images, *_), here = record.rows, candidate.here
+        lead, aside = self._lead(candidate, record, found, kink)
         length, other = largest(lead), generic(len(lead), record.filled, lead.dtype)
         guide = divide(lead, length) + jnp.where(length > 0, aside, 1) * other
         guide = mask(self.problem.free(here.y, here.gradient), guide)
         step = guide - vecmat(matvec(images, guide) / found.pivots, steps)
         return step, length
 
-    def _error(self, claim: Claim, correction: Vector) -> Scalar:
-        return self.tolerance.error(correction, claim.here.y)
+    def _error(self, candidate: Candidate, correction: Vector) -> Scalar:
+        return self.tolerance.error(correction, candidate.here.y)
 
     def _findings(
-        self, claim: Claim, record: Record, found: Analysis, reach: Vector
+        self, candidate: Candidate, record: Record, found: Analysis, reach: Vector
     ) -> Findings:
         """Its `point` is the correction, in probes."""
-        here, worst = claim.here, largest(found.shares)
+        here, worst = candidate.here, largest(found.shares)
         bracketed, saddle = (
             (worst < _BRACKETED) & ~record.blind,
             found.curves_down.any(),
         )
-        noisy = self._is_flat(claim, self.problem.projected(here.y, here.gradient))
+        noisy = self._is_flat(candidate, self.problem.projected(here.y, here.gradient))
         # Where the slope is smooth, a stall leaves a share near `sqrt(epsilon)`.
         jumps = worst > self.problem.epsilon**0.25
         correction = found.error + found.remainder
-        spanned = record.filled >= jnp.minimum(self._directions(claim), _MOST_PROBES)
+        spanned = record.filled >= jnp.minimum(
+            self._directions(candidate), _MOST_PROBES
+        )
         return Findings(
             correction,
             done=record.blind | saddle | spanned,
-            accurate=bracketed & (self._error(claim, correction * reach) <= 1),
+            accurate=bracketed & (self._error(candidate, correction * reach) <= 1),
             at_floor=bracketed & (largest(correction) <= 2) | noisy,
             improvable=saddle,
-            at_kink=claim.stuck & bracketed & jumps & ~noisy,
-            hidden=self._hidden(claim, found, bracketed),
+            at_kink=candidate.stuck & bracketed & jumps & ~noisy,
+            hidden=self._hidden(candidate, found, bracketed),
         )
 
     def _completed(
-        self, claim: Claim, found: Analysis, findings: Findings, step: Vector
+        self, candidate: Candidate, found: Analysis, findings: Findings, step: Vector
     ) -> Findings:
         """`findings`, given the `step` that would be probed next."""
         return findings
 
     def _restart(
-        self, claim: Claim, found: Analysis, steps: Array, correction: Vector
+        self, candidate: Candidate, found: Analysis, steps: Array, correction: Vector
     ) -> Vector:
         """Off a saddle; or by the correction, as far as a local model is trusted."""
-        reach = self._reach(claim)
+        reach = self._reach(candidate)
         escape = _ESCAPE * vecmat(found.curves_down.astype(reach.dtype), steps)
-        stretch = 2 * largest(correction * reach / self.tolerance.sizes(claim.extent))
+        stretch = 2 * largest(
+            correction * reach / self.tolerance.sizes(candidate.extent)
+        )
         return jnp.where(
             found.curves_down.any(), escape, correction / jnp.maximum(stretch, 1)
         )
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        here, reach = claim.here, self._reach(claim)
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        here, reach = candidate.here, self._reach(candidate)
         slope = self.problem.projected(here.y, here.gradient) * reach
-        record = self._recorded(claim, probe, memory, reach)
-        found = self._analysis(claim, record, slope, reach)
-        findings = self._findings(claim, record, found, reach)
-        step, length = self._next_step(claim, record, found, findings.at_kink)
-        findings = self._completed(claim, found, findings, length * step)
+        record = self._recorded(candidate, probe, memory, reach)
+        found = self._analysis(candidate, record, slope, reach)
+        findings = self._findings(candidate, record, found, reach)
+        step, length = self._next_step(candidate, record, found, findings.at_kink)
+        findings = self._completed(candidate, found, findings, length * step)
         step = divide(step, largest(step))
         step = jnp.where((dot(step, slope) > 0) != record.turned, -step, step)
-        offset = self._restart(claim, found, record.rows[0], findings.point)
+        offset = self._restart(candidate, found, record.rows[0], findings.point)
         offset = jnp.where(findings.done, offset, step)
         point = here.y + reach * jnp.where(jnp.isfinite(offset), offset, 0)
         return findings._replace(point=point), record

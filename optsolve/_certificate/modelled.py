@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from optsolve._certificate.findings import (
     SINGULAR,
     STALLED,
-    Claim,
+    Candidate,
     Findings,
 )
 from optsolve._certificate.minima import GENERIC, Analysis, Minimum, Record
@@ -33,53 +33,59 @@ _RUN_OFF = 100
 class ModelledMinimum(Minimum):
     rows: ClassVar[int] = 3
 
-    def _least_sizes(self, claim: Claim) -> Vector:
+    def _least_sizes(self, candidate: Candidate) -> Vector:
         if not self.model.of_residuals:
-            return super()._least_sizes(claim)
-        sizes = self.tolerance.sizes(claim.extent)
-        return jnp.fmin(claim.here.merit / claim.here.lengths, sizes)
+            return super()._least_sizes(candidate)
+        sizes = self.tolerance.sizes(candidate.extent)
+        return jnp.fmin(candidate.here.merit / candidate.here.lengths, sizes)
 
-    def _changes(self, claim: Claim, there: Local, reach: Vector) -> list[Vector]:
-        modelled = (claim.here.newton - there.newton) / reach
-        return [*super()._changes(claim, there, reach), modelled]
+    def _changes(
+        self, candidate: Candidate, there: Local, reach: Vector
+    ) -> list[Vector]:
+        modelled = (candidate.here.newton - there.newton) / reach
+        return [*super()._changes(candidate, there, reach), modelled]
 
     def _analysis(
-        self, claim: Claim, record: Record, slope: Vector, reach: Vector
+        self, candidate: Candidate, record: Record, slope: Vector, reach: Vector
     ) -> Analysis:
-        found = super()._analysis(claim, record, slope, reach)
-        by_model = claim.here.newton / reach - vecmat(found.shares, record.rows[2])
-        spanned = record.filled >= self._directions(claim)
-        against = self.quadratic.step_against(claim.here, found.unexplained / reach)
+        found = super()._analysis(candidate, record, slope, reach)
+        by_model = candidate.here.newton / reach - vecmat(found.shares, record.rows[2])
+        spanned = record.filled >= self._directions(candidate)
+        against = self.quadratic.step_against(candidate.here, found.unexplained / reach)
         return found._replace(
             remainder=jnp.where(spanned, found.remainder, by_model),
             along_kink=against / reach,
         )
 
     def _lead(
-        self, claim: Claim, record: Record, found: Analysis, kink: Flag
+        self, candidate: Candidate, record: Record, found: Analysis, kink: Flag
     ) -> tuple[Vector, Any]:
         # A stall may be on a kink, which the Newton step crosses. Otherwise look where
         # the model has missed.
-        crossing = claim.stuck & (record.filled == 0) | kink
+        crossing = candidate.stuck & (record.filled == 0) | kink
         miss = (record.rows[2] - record.rows[0]).sum(0)
         lead = jnp.where(crossing, found.remainder, miss)
         lead = jnp.where(kink, found.along_kink, lead)
         return jnp.where(jnp.isfinite(lead), lead, 0), jnp.where(crossing, 0, GENERIC)
 
-    def _error(self, claim: Claim, correction: Vector) -> Scalar:
-        return self.quadratic.error(self.tolerance, claim.here, correction)
+    def _error(self, candidate: Candidate, correction: Vector) -> Scalar:
+        return self.quadratic.error(self.tolerance, candidate.here, correction)
 
     def _findings(
-        self, claim: Claim, record: Record, found: Analysis, reach: Vector
+        self, candidate: Candidate, record: Record, found: Analysis, reach: Vector
     ) -> Findings:
-        findings = super()._findings(claim, record, found, reach)
+        findings = super()._findings(candidate, record, found, reach)
         right = largest((record.rows[2] - record.rows[0]).ravel()) <= _MODEL_MISS
-        enough = (record.filled == 1) & jnp.where(claim.stuck, findings.at_kink, right)
+        enough = (record.filled == 1) & jnp.where(
+            candidate.stuck, findings.at_kink, right
+        )
         return findings._replace(done=findings.done | enough)
 
-    def _of_a_fit(self, claim: Claim, found: Analysis, findings: Findings) -> Findings:
+    def _of_a_fit(
+        self, candidate: Candidate, found: Analysis, findings: Findings
+    ) -> Findings:
         """A fit's error may also be judged in its standard errors."""
-        here, kink = claim.here, findings.at_kink
+        here, kink = candidate.here, findings.at_kink
         rounding = self.quadratic.rounding(here)
         errors = lambda decrement: standard_errors(self.problem, decrement - rounding)
         # The kinks of an ODE solve are small, and there are always more. The share of a
@@ -92,27 +98,29 @@ class ModelledMinimum(Minimum):
         exact = (rounding >= 1) & (self.problem.outputs < self.problem.size)
         hidden = jnp.where(exact, 0, findings.hidden)
         constant = (here.lengths == 0).all() & (here.merit > 0)
-        constant &= self._directions(claim) > 0
+        constant &= self._directions(candidate) > 0
         return findings._replace(
             accurate=findings.accurate & ~constant,
             at_floor=(findings.at_floor | unimportant) & ~constant,
             improvable=findings.improvable & (~kink | matters),
             at_kink=matters,
             failure=jnp.where(constant, SINGULAR, STALLED),
-            hidden=jnp.where(self._has_run_off(claim), jnp.inf, hidden),
+            hidden=jnp.where(self._has_run_off(candidate), jnp.inf, hidden),
         )
 
-    def _has_run_off(self, claim: Claim) -> Flag:
+    def _has_run_off(self, candidate: Candidate) -> Flag:
         """Whether a parameter has left for a plateau, as a rate may."""
-        here, size = claim.here, jnp.abs(claim.here.y)
-        start = jnp.where(claim.y0 == 0, largest(claim.y0), jnp.abs(claim.y0))
+        here, size = candidate.here, jnp.abs(candidate.here.y)
+        start = jnp.where(
+            candidate.y0 == 0, largest(candidate.y0), jnp.abs(candidate.y0)
+        )
         useless = here.lengths * size <= self.problem.epsilon * here.merit
         lost = useless & (size > _RUN_OFF * start) & (start > 0)
         free = self.problem.free(here.y, here.gradient)
         return (lost if free is None else lost & free).any()
 
     def _completed(
-        self, claim: Claim, found: Analysis, findings: Findings, step: Vector
+        self, candidate: Candidate, found: Analysis, findings: Findings, step: Vector
     ) -> Findings:
         """On a kink, the next conjugate step runs along it to the model's minimum."""
         findings = findings._replace(
@@ -121,4 +129,4 @@ class ModelledMinimum(Minimum):
         )
         if not self.model.of_residuals:
             return findings
-        return self._of_a_fit(claim, found, findings)
+        return self._of_a_fit(candidate, found, findings)

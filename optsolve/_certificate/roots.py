@@ -15,7 +15,7 @@ from optsolve._batching.control import select
 from optsolve._certificate.findings import (
     SINGULAR,
     STALLED,
-    Claim,
+    Candidate,
     Examiner,
     Findings,
     Probe,
@@ -48,15 +48,15 @@ _MOST_OF_IT = 0.5  # of the squared residual
 Changes = Float[Array, " m"]
 
 
-def widest_changes(claim: Claim, probe: Probe, before: Changes) -> Changes:
+def widest_changes(candidate: Candidate, probe: Probe, before: Changes) -> Changes:
     """The most that any probe has changed each residual."""
-    change = jnp.abs(probe.seen.value - claim.value)
+    change = jnp.abs(probe.seen.value - candidate.value)
     widest = jnp.where(jnp.isfinite(change), jnp.maximum(before, change), before)
     return jnp.where(probe.count == 0, 0, widest)
 
 
-def vanishes(claim: Claim, changes: Changes) -> Flag:
-    return (2 * jnp.abs(claim.value) <= changes).all()
+def vanishes(candidate: Candidate, changes: Changes) -> Flag:
+    return (2 * jnp.abs(candidate.value) <= changes).all()
 
 
 class Root(Examiner):
@@ -65,31 +65,31 @@ class Root(Examiner):
     def blank(self, y: Vector) -> Any:
         return jnp.zeros(self.problem.outputs, y.dtype), jnp.asarray(False)
 
-    def _is_within(self, claim: Claim, changes: Changes, error: Vector) -> Flag:
+    def _is_within(self, candidate: Candidate, changes: Changes, error: Vector) -> Flag:
         """Whether such an error in `y` moves each residual by as much as it is."""
-        floor = self.tolerance.floor(claim.here.y, claim.extent)
+        floor = self.tolerance.floor(candidate.here.y, candidate.extent)
         moved = changes * largest(error / floor)
         moved = self.problem.optimality.rounding(moved, error)
-        return (jnp.abs(claim.value) <= moved).all()
+        return (jnp.abs(candidate.value) <= moved).all()
 
-    def _is_reachable(self, claim: Claim, changes: Changes) -> Any:
+    def _is_reachable(self, candidate: Candidate, changes: Changes) -> Any:
         """Whether the correction removes the residual. A bound, or a surplus equation,
         can leave it short and yet lead to no root."""
-        here = claim.here
+        here = candidate.here
         if here.decrement is None:
             return True
-        negligible = self._is_within(claim, changes, self.tolerance.at(here.y))
+        negligible = self._is_within(candidate, changes, self.tolerance.at(here.y))
         return (here.decrement >= _MOST_OF_IT) | negligible
 
     def _with_hidden(
-        self, findings: Findings, claim: Claim, changes: Changes
+        self, findings: Findings, candidate: Candidate, changes: Changes
     ) -> Findings:
-        problem, y = self.problem, claim.here.y
-        first = jnp.sqrt(2 * claim.first_objective)
-        epsilon, far = problem.epsilon, largest(y) > _FAR * largest(claim.y0)
+        problem, y = self.problem, candidate.here.y
+        first = jnp.sqrt(2 * candidate.first_objective)
+        epsilon, far = problem.epsilon, largest(y) > _FAR * largest(candidate.y0)
         # A residual that no probe changed may have cancelled, or have underflowed while
         # the rounding of the others hid it.
-        floor = self.tolerance.floor(y, claim.extent)
+        floor = self.tolerance.floor(y, candidate.extent)
         others = FEW_ROUNDINGS * largest(changes) * largest(problem.spacing(y) / floor)
         hidden = epsilon * first + jnp.where(far, others, 0)
         hidden = jnp.where((changes == 0).any(), hidden, 0)
@@ -98,46 +98,55 @@ class Root(Examiner):
         rounding = problem.optimality.rounding(0, FEW_ROUNDINGS * epsilon * largest(y))
         hidden += jnp.where(far, rounding * epsilon**-0.2, 0)
         # And there the floor is wider than the function's own features.
-        left = rounding + jnp.where(findings.accurate, 0, claim.here.merit)
+        left = rounding + jnp.where(findings.accurate, 0, candidate.here.merit)
         passed = findings.accurate | findings.at_floor
         hidden = jnp.where(passed & far & (left > _FALLEN * first), jnp.inf, hidden)
         return findings._replace(hidden=hidden)
 
     def _next_probe(
-        self, claim: Claim, probe: Probe, newton: Vector, short: Array, floor: Vector
+        self,
+        candidate: Candidate,
+        probe: Probe,
+        newton: Vector,
+        short: Array,
+        floor: Vector,
     ) -> Vector:
         aside = floor * generic(len(floor), probe.count, floor.dtype)
         step = jnp.where(probe.count == 0, jnp.copysign(aside, newton), aside)
         step += jnp.where(short, _OVERSHOOT * newton, 0)
         # A root may lie at the edge of where the function is defined.
         undefined = (probe.count > 0) & ~all_finite(probe.seen.value)
-        return self.within_bounds(claim.here.y, jnp.where(undefined, -step, step))
+        return self.within_bounds(candidate.here.y, jnp.where(undefined, -step, step))
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        here, changes = claim.here, widest_changes(claim, probe, memory[0])
-        floor = self.tolerance.floor(here.y, claim.extent)
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        here, changes = candidate.here, widest_changes(candidate, probe, memory[0])
+        floor = self.tolerance.floor(here.y, candidate.extent)
         newton = jnp.zeros_like(floor) if here.newton is None else here.newton
         # If the first probe changed nothing, rounding inside `fn` is coarser than it.
         constant = (changes == 0).all()
         coarse = jnp.where(probe.count > 1, memory[1], constant & (probe.count == 1))
         short = jnp.abs(newton) <= floor + jnp.where(coarse, _COARSEST * abs(here.y), 0)
-        holds = vanishes(claim, changes)
-        reached = holds & self._is_reachable(claim, changes)
+        holds = vanishes(candidate, changes)
+        reached = holds & self._is_reachable(candidate, changes)
         # The only test where the Jacobian is singular, as when a quantity is conserved.
         rounding = FEW_ROUNDINGS * self.problem.spacing(here.y)
         at_floor = reached & short.all() | holds & self._is_within(
-            claim, changes, rounding
+            candidate, changes, rounding
         )
         accurate = reached & (self.tolerance.error(newton, here.y) <= 1)
-        enough = jnp.where(claim.stuck, at_floor, holds) | (probe.count >= _MOST_PROBES)
+        enough = jnp.where(candidate.stuck, at_floor, holds) | (
+            probe.count >= _MOST_PROBES
+        )
         findings = Findings(
-            self._next_probe(claim, probe, newton, short, floor),
+            self._next_probe(candidate, probe, newton, short, floor),
             done=(probe.count > 0) & enough,
             accurate=accurate,
             at_floor=at_floor,
             failure=jnp.where(constant, SINGULAR, STALLED),
         )
-        return self._with_hidden(findings, claim, changes), (changes, coarse)
+        return self._with_hidden(findings, candidate, changes), (changes, coarse)
 
 
 class _Recurrence(NamedTuple):
@@ -190,18 +199,20 @@ class FixedPoint(Root):
             jnp.minimum(old.weakest, size / norm(step)),
         )
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        y, changes = claim.here.y, widest_changes(claim, probe, memory[0])
-        floor = self.tolerance.floor(y, claim.extent)
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        y, changes = candidate.here.y, widest_changes(candidate, probe, memory[0])
+        floor = self.tolerance.floor(y, candidate.extent)
         noise = FEW_ROUNDINGS * norm(self.problem.spacing(y) / floor)
-        step, change = probe.seen.y - y, probe.seen.value - claim.value
+        step, change = probe.seen.y - y, probe.seen.value - candidate.value
         found = select(
             probe.count > 0,
             self._extended(memory[1], step / floor, change / floor, noise),
-            _Recurrence.begin(claim.value / floor),
+            _Recurrence.begin(candidate.value / floor),
         )
         error = found.most_error(noise)
-        most = jnp.where(claim.stuck, _PROBES_AT_STALL, _PROBES_AT_CONVERGENCE)
+        most = jnp.where(candidate.stuck, _PROBES_AT_STALL, _PROBES_AT_CONVERGENCE)
         enough = probe.count >= jnp.minimum(most, len(y))
         enough |= ~(norm(found.unexplained) > noise)
         direction = divide(found.unexplained, largest(found.unexplained), 1)
@@ -212,4 +223,4 @@ class FixedPoint(Root):
             accurate=accurate,
             at_floor=largest(error) <= 1 + noise / found.weakest,
         )
-        return self._with_hidden(findings, claim, changes), (changes, found)
+        return self._with_hidden(findings, candidate, changes), (changes, found)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from optsolve._certificate.compass import Compass
 from optsolve._certificate.constrained import ConstrainedMinimum
-from optsolve._certificate.findings import Claim, Examiner, Findings, Probe
+from optsolve._certificate.findings import Candidate, Examiner, Findings, Probe
 from optsolve._certificate.likelihood import MaximumLikelihood
 from optsolve._certificate.minima import Minimum
 from optsolve._certificate.modelled import ModelledMinimum
@@ -41,10 +41,12 @@ class _MinimumOfZero(Examiner):
     def blank(self, y: Vector) -> Any:
         return self.minimum.blank(y), jnp.zeros(self.problem.outputs, y.dtype)
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        found, own = self.minimum.examine(claim, probe, memory[0])
-        changes = widest_changes(claim, probe, memory[1])
-        holds = vanishes(claim, changes)
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        found, own = self.minimum.examine(candidate, probe, memory[0])
+        changes = widest_changes(candidate, probe, memory[1])
+        holds = vanishes(candidate, changes)
         found = found._replace(
             accurate=found.accurate & holds, at_floor=found.at_floor & holds
         )
@@ -54,8 +56,10 @@ class _MinimumOfZero(Examiner):
 class _Vouched(Examiner):
     """For `External(verify=False)`, whose user vouches for the answer."""
 
-    def examine(self, claim: Claim, probe: Probe, memory: Any) -> tuple[Findings, Any]:
-        return Findings(claim.here.y, jnp.asarray(True), True, True), memory
+    def examine(
+        self, candidate: Candidate, probe: Probe, memory: Any
+    ) -> tuple[Findings, Any]:
+        return Findings(candidate.here.y, jnp.asarray(True), True, True), memory
 
 
 def examiner_for(model: Model, tolerance: Tolerance) -> Examiner:

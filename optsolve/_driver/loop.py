@@ -23,7 +23,7 @@ from optsolve._batching.control import (
     when,
     while_loop,
 )
-from optsolve._certificate.findings import Claim, Examiner, Probe
+from optsolve._certificate.findings import Candidate, Examiner, Probe
 from optsolve._certificate.verdict import SUCCESS_AT_KINK, examiner_for
 from optsolve._driver.checkpointed import checkpointed_loop
 from optsolve._driver.progress import Progress
@@ -221,7 +221,7 @@ class _Loop(NamedTuple):
     def _certify(self, index: int, run: Run, probe: Probe) -> Run:
         """Tell the certificate of a probe, and act on its findings once it is done."""
         method, slot = self.stages.methods[index], run.slots[index]
-        claim = Claim(
+        candidate = Candidate(
             slot.here,
             run.answer.value,
             is_stuck(run.ending),
@@ -230,10 +230,10 @@ class _Loop(NamedTuple):
             run.progress.first_objective,
             method.report(slot.state),
         )
-        claim, probe, context = constant((claim, probe, self.context))
-        tolerance = method.tolerance_at(context.tolerance, claim.here)
+        candidate, probe, context = constant((candidate, probe, self.context))
+        tolerance = method.tolerance_at(context.tolerance, candidate.here)
         examiner = examiner_for(method.model(context.problem), tolerance)
-        findings, probes = examiner.examine(claim, probe, slot.probes)
+        findings, probes = examiner.examine(candidate, probe, slot.probes)
         point = self.context.problem.project(findings.point)
         run = run._replace(probe=point, phase=run.phase + 1)
         run = self._counted(run, probe.count > 0, 0).with_slot(index, probes=probes)

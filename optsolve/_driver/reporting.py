@@ -32,7 +32,7 @@ class ProgressBar:
         tqdm = require("tqdm.auto", "progress", "`progress=True`").tqdm
         self._bar: Any = None
 
-    def _advance(self, by: Any, objective: Any = None) -> None:
+    def advance(self, by: Any, objective: Any = None) -> None:
         if self._bar is None:
             self._bar = self._open()
         if objective is not None:
@@ -45,10 +45,10 @@ class ProgressBar:
         self._bar = None
 
     def count_step(self, step: Int[Array, ""], objective: Scalar) -> None:
-        jax.debug.callback(self._advance, 1, _worst_lane(objective))
+        jax.debug.callback(self.advance, 1, _worst_lane(objective))
 
     def count(self, by: Int[Array, ""]) -> None:
-        jax.debug.callback(self._advance, by)
+        jax.debug.callback(self.advance, by)
 
     def close_after(self, result: Array) -> None:
         jax.debug.callback(self._close, _worst_lane(result.astype(jnp.float32)))

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api.arrays import with_floats
-from optsolve._api.compilation import Staged, compiled, reusing_programs, stage
+from optsolve._api.compilation import Staged, compiled, stage, with_stand_in
 from optsolve._api.constraints import Constraint, for_a_fit
-from optsolve._api.entry_points import calls_host
-from optsolve._api.flatten import Statement, settled_start
+from optsolve._api.entry_points import can_stage
+from optsolve._api.flatten import Statement, call_all
 from optsolve._api.solve import Settings
 from optsolve._fits.data import (
     Model,
@@ -47,7 +47,7 @@ def profile_target(noise: NormalNoise, dof: Any, level: float, dtype: Any) -> An
     return jnp.where(dof > 0, critical_value(level, dof, dtype), np.inf)
 
 
-@compiled
+@partial(compiled, uses=call_all)
 def _compiled(
     statement: Statement, settings: Settings, absolute: bool, inference: Inference
 ) -> tuple[Fit, Any]:
@@ -75,27 +75,30 @@ def _compiled(
     return Fit(solution, uncertainty, inference.level), _ENTRY.left(solution, settings)
 
 
-def _staged_model(statement: Statement) -> Staged | None:
+def _staged_model(statement: Statement) -> Staged:
     def model(x: PyTree, params: PyTree) -> PyTree:
         def use(x: PyTree) -> None:
             statement.args.model(x, params)
 
         return statement.args.model(with_floats(use, x), params)
 
-    return stage(model, statement.args.x, settled_start(statement))
+    start = statement.whole(statement.unknowns)
+    return stage(model, (statement.args.x, start), statement)
 
 
 def _fit(
     absolute: bool, inference: Inference, statement: Statement, settings: Settings
 ) -> tuple[Fit, Any]:
-    def run(model: Staged | None) -> tuple[Fit, Any]:
-        given = statement
-        if model is not None and not calls_host(settings.solver):
-            data = dataclasses.replace(statement.args, model=model)
-            given = dataclasses.replace(statement, args=data)
-        return _compiled(given, settings, absolute, inference)
+    def run(model: Staged) -> tuple[Fit, Any]:
+        data = dataclasses.replace(statement.args, model=model)
+        given = dataclasses.replace(statement, args=data)
+        return _compiled.staged(given, settings, absolute, inference)
 
-    return reusing_programs(run, _staged_model, statement)
+    return with_stand_in(
+        lambda: _staged_model(statement) if can_stage(statement, settings) else None,
+        run,
+        partial(_compiled, statement, settings, absolute, inference),
+    )
 
 
 def curve_fit(

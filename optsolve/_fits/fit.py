@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from optsolve._api.arguments import accepts
+from optsolve._api.compilation import compiled
 from optsolve._api.flatten import flat_like
 from optsolve._api.unknowns import spread_over
 from optsolve._fits.covariance import safe_sqrt
@@ -116,7 +118,7 @@ class Fit(Solution):
 
     @property
     def log_likelihood(self) -> Float[Array, ""]:
-        return _for_each(_log_likelihood, self)
+        return _log_likelihoods(self)
 
     def _criterion(self, penalty: Any) -> Float[Array, ""]:
         found = self.log_likelihood
@@ -157,7 +159,7 @@ class Fit(Solution):
         elif sigma is not None:
             raise ValueError("`sigma` would be ignored without `predict=True`.")
         with argument_names("g"):
-            value, stderr = _for_each(_derived, self, g, bool(predict), sigma)
+            value, stderr = _derive_all(self, g, bool(predict), sigma)
         return Derived(value, stderr, wald(value, stderr, self._width()))
 
     def _variances(self, jacobian: Float[Array, "m n"]) -> Float[Array, " m"]:
@@ -193,7 +195,6 @@ def estimate_columns(trees: Any, axes: int) -> Iterator[tuple[str, np.ndarray]]:
             yield name + suffix, column
 
 
-@eqx.filter_jit
 def _for_each(function: Callable[..., Any], fit: Fit, *shared: Any) -> Any:
     one = lambda fit: function(fit, *shared)
     for _ in range(jnp.ndim(fit.success)):
@@ -201,9 +202,13 @@ def _for_each(function: Callable[..., Any], fit: Fit, *shared: Any) -> Any:
     return one(fit)
 
 
-def _log_likelihood(fit: Fit) -> Float[Array, ""]:
-    found = fit._noise.log_likelihood(fit.fun, fit.dof + fit.rank)
-    return jnp.where(fit.success, found, np.nan)
+@eqx.filter_jit
+def _log_likelihoods(fits: Fit) -> Float[Array, "..."]:
+    def one(fit: Fit) -> Float[Array, ""]:
+        found = fit._noise.log_likelihood(fit.fun, fit.dof + fit.rank)
+        return jnp.where(fit.success, found, np.nan)
+
+    return _for_each(one, fits)
 
 
 def _derived(fit: Fit, g: Any, predict: bool, sigma: PyTree) -> tuple[PyTree, PyTree]:
@@ -215,3 +220,8 @@ def _derived(fit: Fit, g: Any, predict: bool, sigma: PyTree) -> tuple[PyTree, Py
     if predict:
         variance += fit._noise.variance(fit.fun, fit.dof, value, sigma)
     return layout.unflatten(value), layout.unflatten(safe_sqrt(variance))
+
+
+@partial(compiled, uses=lambda fits, g, *_: _for_each(lambda fit: g(fit.value), fits))
+def _derive_all(fits: Fit, *arguments: Any) -> tuple[PyTree, PyTree]:
+    return _for_each(_derived, fits, *arguments)

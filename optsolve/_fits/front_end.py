@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from optsolve._api.entry_points import prepare
 from optsolve._api.failure import raise_on_failure, what_is_left
-from optsolve._api.flatten import Statement
+from optsolve._api.flatten import Statement, settled
 from optsolve._api.solve import Settings, solve
 from optsolve._fits.data import argument_names
 from optsolve._fits.fit import Fit
@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     fn: Callable[[PyTree, Any], Any]  # of the parameters and the data
     argument: str = "model"  # what the user calls the function inside that
     raise_on_failure: Callable[[Any, str, Any], None] = raise_on_failure
+    part: Callable[[Any], Any] | None = None  # of the data, if `fn` takes only that
 
     def left(self, solution: Solution, settings: Settings) -> Any:
         """The number that an error reports. It is found inside the compiled program."""
@@ -50,7 +51,7 @@ class Entry(NamedTuple):
             statement, settings = prepare(
                 self.kind, self.fn, solver, p0, data, **options
             )
-            fit, left = compute(statement, settings)
+            fit, left = compute(settled(statement, self.part), settings)
         # Outside the `jit`, so that an eager call raises an ordinary exception.
         if settings.throw:
             self.raise_on_failure(fit, self.name, left)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from optsolve._api.arguments import Bounds
+from optsolve._api.compilation import compiled
 from optsolve._api.flatten import Statement, flat_like
 from optsolve._api.solve import Settings
 from optsolve._api.unknowns import spread_over, with_every_key
@@ -22,9 +23,11 @@ from optsolve._fits.fitted import at_solution, errors_of
 from optsolve._fits.front_end import Entry, solve_unless_empty
 from optsolve._fits.global_result import GlobalFit, Sharing
 from optsolve._fits.individuals import (
+    call_model,
     count_individuals,
     flatten_first,
     for_each,
+    individual,
     with_float_data,
     without_any_gaps,
 )
@@ -45,7 +48,7 @@ from optsolve._problem.layout import Layout
 from optsolve._problem.problem import Problem
 from optsolve._solution import Solution
 
-_ENTRY = Entry("global_fit", "least_squares", residuals)
+_ENTRY = Entry("global_fit", "least_squares", residuals, part=individual)
 
 
 class _Eliminating(LevenbergMarquardt):
@@ -84,7 +87,7 @@ def _restated(
     )
 
 
-@eqx.filter_jit
+@partial(compiled, uses=lambda statement, *_: call_model(statement))
 def _compiled(
     given: Statement,
     settings: Settings,

@@ -71,7 +71,7 @@ def joined(row: Data, rest: Data) -> Data:
     return dataclasses.replace(data, model=rest.model)
 
 
-def individual(data: Data, index: int) -> Data:
+def individual(data: Data, index: int = 0) -> Data:
     rows, rest = split_rows(data)
     return joined(jax.tree.map(lambda x: x[index], rows), rest)
 
@@ -100,13 +100,25 @@ def without_any_gaps(data: Data) -> Data:
     return dataclasses.replace(filled, model=data.model)
 
 
+def _call_first(data: Data, params: PyTree, density: Any) -> PyTree:
+    one = individual(data, 0)
+    mean = jax.tree.unflatten(jax.tree.structure(one.y), predict(one, params))
+    return mean, density(one.y, mean, one.x, params) if callable(density) else None
+
+
 def with_float_data(data: Data, params: PyTree, density: Any = None) -> Data:
     """With floats for the integers that the model or its `density` computes with."""
 
     def use(data: Data) -> None:
-        one = individual(data, 0)
-        mean = jax.tree.unflatten(jax.tree.structure(one.y), predict(one, params))
-        if callable(density):
-            density(one.y, mean, one.x, params)
+        _call_first(data, params, density)
 
     return with_floats(use, data)
+
+
+def call_first(data: Data, params: PyTree, density: Any = None) -> PyTree:
+    """The model and its `density`, called once for the first individual."""
+    return _call_first(with_float_data(data, params, density), params, density)
+
+
+def call_model(statement: Statement, density: Any = None, *_: Any) -> PyTree:
+    return call_first(statement.args, statement.whole(statement.unknowns), density)

@@ -12,8 +12,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import accepts
+from optsolve._api.compilation import Staged, arrays_of, compiled, with_stand_in
 from optsolve._api.constraints import Constraint, for_a_fit
-from optsolve._api.flatten import Statement
+from optsolve._api.entry_points import can_stage
+from optsolve._api.flatten import Statement, call_all, staged_fn
 from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import unwrap_array
 from optsolve._fits.covariance import from_hessian
@@ -111,9 +113,9 @@ def _failed_if(failed: Any, solution: Solution, result: RESULTS) -> Solution:
     return eqx.tree_at(lambda s: s.result, solution, from_code(code))
 
 
-@eqx.filter_jit
+@partial(compiled, uses=call_all)
 def _compiled(
-    inference: Inference, statement: Statement, settings: Settings
+    statement: Statement, settings: Settings, inference: Inference
 ) -> tuple[Fit, Any]:
     solution = solve(statement, settings)
     problem, y = at_solution(
@@ -144,6 +146,23 @@ def _compiled(
         errors.covariance, stderr, rank, jnp.int32(count), noise, profile
     )
     return Fit(solution, found, inference.level), _ENTRY.left(solution, settings)
+
+
+def _fit(
+    inference: Inference, statement: Statement, settings: Settings
+) -> tuple[Fit, Any]:
+    log_likelihood, data = statement.args
+    own = dataclasses.replace(statement, fn=log_likelihood, args=data, kind="root")
+
+    def run(staged: Staged) -> tuple[Fit, Any]:
+        given = dataclasses.replace(statement, args=(staged, arrays_of(data)))
+        return _compiled.staged(given, settings, inference)
+
+    return with_stand_in(
+        lambda: staged_fn(own) if can_stage(statement, settings) else None,
+        run,
+        partial(_compiled, statement, settings, inference),
+    )
 
 
 def likelihood_fit(
@@ -188,7 +207,7 @@ def likelihood_fit(
             f"got {log_likelihood!r}."
         )
     return _ENTRY.run(
-        partial(_compiled, Inference(interval, level, errors)),
+        partial(_fit, Inference(interval, level, errors)),
         checked_solver(solver, SQP() if constraints else TrustRegionNewton()),
         p0,
         (log_likelihood, data_arrays(data, "data")),

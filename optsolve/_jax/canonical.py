@@ -1,11 +1,17 @@
 """Jaxprs that differ only in their constants, as one object that `jit` recognises."""
 
+import enum
+import hashlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+
+_READABLE = type(None), int, float, complex, str, enum.Enum, np.dtype, np.generic
 
 
 def _is_float(atom: Any) -> bool:
@@ -14,13 +20,14 @@ def _is_float(atom: Any) -> bool:
 
 
 def with_constants_as_inputs(
-    closed: core.ClosedJaxpr,
+    closed: core.ClosedJaxpr, floats: bool
 ) -> tuple[core.ClosedJaxpr, list[Any]]:
-    """A jaxpr that takes its constants and top-level floats first, and those."""
+    """A jaxpr that takes its constants first, and those. If `floats`, they include the
+    numbers that are written in its own equations."""
     jaxpr, inputs, values = closed.jaxpr, [*closed.jaxpr.constvars], [*closed.consts]
 
     def lift(atom: Any) -> Any:
-        if not _is_float(atom):
+        if not (floats and _is_float(atom)):
             return atom
         inputs.append(core.Var(atom.aval))
         values.append(np.asarray(atom.val, atom.aval.dtype))
@@ -39,33 +46,59 @@ def with_constants_as_inputs(
     return core.ClosedJaxpr(lifted, []), values
 
 
-def fingerprint(value: Any) -> Hashable:
-    """Equal only for programs that compute the same. What it cannot read, such as a
-    derivative rule, counts by its own equality, which is usually its identity."""
-    if type(value) in (tuple, list):
-        return tuple(map(fingerprint, value))
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return type(value), value
-    jaxpr: Any = getattr(value, "jaxpr", value)
-    if getattr(value, "consts", ()):
-        return value
-    variables = [
-        *jaxpr.constvars,
-        *jaxpr.invars,
-        *(v for eqn in jaxpr.eqns for v in eqn.outvars),
-    ]
-    numbers = {v: i for i, v in enumerate(variables)}
+def digest(array: Any) -> bytes:
+    """Of an array's present contents."""
+    if jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return hashlib.sha256(np.asarray(array).tobytes()).digest()
+
+
+class Fingerprint(NamedTuple):
+    """Two programs compute the same if both parts are equal."""
+
+    readable: Hashable  # operations, types and numbers
+    # Whatever else the operations hold. A derivative rule or a callback is a Python
+    # function, which many libraries make anew each time that they are traced.
+    opaque: tuple[Any, ...]
+
+
+# A solve inside a function is thousands of equations, but `jit` gives the same object.
+_known: WeakKeyDictionary[Any, Fingerprint] = WeakKeyDictionary()
+
+
+def _read(param: Any, opaque: list[Any]) -> Hashable:
+    if isinstance(param, tuple | list):
+        return tuple(_read(x, opaque) for x in param)
+    if isinstance(param, _READABLE):
+        return type(param), param
+    if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        opaque.append(param)
+        return type(param)
+    if param not in _known:
+        _known[param] = fingerprint(param)
+    opaque.append(_known[param].opaque)
+    return _known[param].readable
+
+
+def fingerprint(closed: core.Jaxpr | core.ClosedJaxpr) -> Fingerprint:
+    jaxpr: Any = getattr(closed, "jaxpr", closed)
+    results = (v for eqn in jaxpr.eqns for v in eqn.outvars)
+    variables = [*jaxpr.constvars, *jaxpr.invars, *results]
+    numbers, opaque = {v: i for i, v in enumerate(variables)}, []
 
     def name(atom: Any) -> Hashable:
         literal = isinstance(atom, core.Literal)
-        return (atom.aval, np.asarray(atom.val).tobytes()) if literal else numbers[atom]
+        return (atom.aval, digest(atom.val)) if literal else numbers[atom]
 
-    equations = tuple(
-        (
-            eqn.primitive,
-            tuple(map(name, eqn.invars)),
-            fingerprint(sorted(eqn.params.items())),
-        )
-        for eqn in jaxpr.eqns
+    def equation(eqn: core.JaxprEqn) -> Hashable:
+        params = _read(sorted(eqn.params.items()), opaque)
+        return eqn.primitive, tuple(map(name, eqn.invars)), params
+
+    readable = (
+        tuple(v.aval for v in variables),
+        tuple(map(digest, getattr(closed, "consts", ()))),
+        tuple(map(equation, jaxpr.eqns)),
+        tuple(map(name, jaxpr.outvars)),
     )
-    return tuple(v.aval for v in variables), equations, tuple(map(name, jaxpr.outvars))
+    # A frozenset remembers its hash, and a tuple does not.
+    return Fingerprint(frozenset([readable]), tuple(opaque))

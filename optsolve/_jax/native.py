@@ -111,10 +111,6 @@ def _runs(jaxpr: core.Jaxpr) -> tuple[float, float, bool]:
     return total, dispatched, native
 
 
-def operations(jaxpr: core.Jaxpr) -> float:
-    return _runs(jaxpr)[0]
-
-
 def dispatched_share(jaxpr: core.Jaxpr) -> float:
     """The share of its operations that a loop around `jaxpr` would still dispatch."""
     total, dispatched, native = _runs(jaxpr)

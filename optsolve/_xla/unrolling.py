@@ -2,7 +2,7 @@
 
 LLVM first unrolls any loop that stays small when unrolled, and XLA turns off the pass
 that would vectorise the result. So the exponential of 16 numbers takes longer than that
-of 48. A loop is left rolled if its body looks large. The ballast that we add for this
+of 48. A loop is left rolled if its body looks large. The dead code that we add for this
 depends on the index alone, and folds away after vectorisation. If a compiler sees
 through it, only speed changes.
 """
@@ -18,8 +18,8 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool
 
 _UNROLLED_SIZE = 400  # instructions, where LLVM's limit is 300
-# LLVM simulates a shorter loop, and finds that the ballast folds. It unrolls no longer
-# one, even if the body is a single operation.
+# LLVM simulates a shorter loop, and finds that the dead code folds. It unrolls no
+# longer one, even if the body is a single operation.
 ROLLABLE = range(11, 48)
 _SCRAMBLE = np.uint32(0x9E3779B9)  # so large that no range can be proved for a hash
 
@@ -28,7 +28,7 @@ def _true(seed: Array) -> Bool[Array, "..."]:
     return lax.full_like(seed, True, bool)
 
 
-def _true_by_ballast(seed: Array) -> Bool[Array, "..."]:
+def _true_by_dead_code(seed: Array) -> Bool[Array, "..."]:
     if seed.shape[-1] not in ROLLABLE:  # a batch axis has come last
         return _true(seed)
     # LLVM knows that this is zero. XLA does not, so it leaves the rest in its loop.
@@ -41,12 +41,12 @@ def _true_by_ballast(seed: Array) -> Bool[Array, "..."]:
 
 
 _lowering = partial(mlir.lower_fun, multiple_results=False)
-_true_p = core.Primitive("optsolve_true_by_ballast")
+_true_p = core.Primitive("optsolve_true_by_dead_code")
 _true_p.def_impl(_true)
 _true_p.def_abstract_eval(lambda seed: seed.update(dtype=np.dtype(bool)))
 batching.defvectorized(_true_p)
 mlir.register_lowering(_true_p, _lowering(_true))
-mlir.register_lowering(_true_p, _lowering(_true_by_ballast), platform="cpu")
+mlir.register_lowering(_true_p, _lowering(_true_by_dead_code), platform="cpu")
 
 
 def rolled(x: Array, seed: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import diffrax
@@ -15,7 +16,7 @@ from jaxtyping import PyTree
 from optsolve._api.arguments import accepts
 from optsolve._api.compilation import compiled
 from optsolve._api.entry_points import prepare
-from optsolve._api.flatten import Statement
+from optsolve._api.flatten import Statement, call_all, settled
 from optsolve._api.operators import inexact
 from optsolve._api.solve import Settings, solve
 from optsolve._api.unknowns import split_unknowns
@@ -83,7 +84,7 @@ class _Reached(Method):
         return Proposal(there.y, there.finite, there.merit, ending=ending), None
 
 
-@compiled
+@partial(compiled, uses=call_all)
 def _settle(statement: Statement, settings: Settings) -> Solution:
     """Follow the dynamics, then differentiate their end, with what they conserve."""
     found = solve(constant(statement), constant(settings))
@@ -175,9 +176,10 @@ def steady_state(
         raise ValueError(f"`path_rtol` must be positive, but got {path_rtol}.")
     method = FollowDynamics(rtol, atol, path_rtol)
     fn = _Rates(vector_field)
-    solution = _settle(
-        *prepare("root", fn, method, y0, args, max_steps=max_steps, throw=throw)
+    statement, settings = prepare(
+        "root", fn, method, y0, args, max_steps=max_steps, throw=throw
     )
+    solution = _settle(settled(statement), settings)
     if throw:
         code, steps = to_code(solution.result), solution.stats["num_steps"]
         assert steps is not None

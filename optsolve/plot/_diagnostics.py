@@ -1,6 +1,7 @@
 """`plot.diagnostics`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -8,8 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._api.compilation import compiled
 from optsolve._fits.data import Data, Model, checked_data
-from optsolve._fits.individuals import for_each, with_float_data, without_any_gaps
+from optsolve._fits.individuals import (
+    call_first,
+    for_each,
+    with_float_data,
+    without_any_gaps,
+)
 from optsolve._fits.mixed.fit import MixedFit
 from optsolve._fits.mixed.subject import noise_sd
 from optsolve._fits.residuals import predict
@@ -21,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@eqx.filter_jit
+@partial(compiled, uses=lambda data, fit: call_first(data, fit.value))
 def _predictions(data: Data, fit: MixedFit) -> Any:
     def both(data: Data, index: Any) -> Any:
         return predict(data, fit.value) + predict(

@@ -1,6 +1,7 @@
 """`plot.fits`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from optsolve._api.compilation import compiled
 from optsolve._fits.data import Model, data_arrays
 from optsolve._fits.fit import Fit
 from optsolve._fits.intervals import checked_level
@@ -84,7 +86,7 @@ def _draw_fit(
         ax.plot(grid[order], found[order], style, color=SOLVED, label=label)
 
 
-@eqx.filter_jit
+@partial(compiled, uses=lambda function, params: function(params))
 def _call(function: Any, params: PyTree) -> Any:
     return function(params)
 

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optimistix
 import pytest
 
 import optsolve
@@ -23,29 +22,21 @@ def cost(p, y):
     return jnp.sum(jnp.logaddexp(0, p[0] + p[1] * T) - y * p[2] * T) + p @ p
 
 
-def kernels(library, entry, fn, name, gradient):
-    solver = getattr(library, name, library.Newton)(1e-8, 1e-8)
-    solve = getattr(library, entry)
-    job = lambda a: solve(fn, solver, jnp.ones(3), a, throw=False).value
-    batch = jax.vmap(jax.grad(lambda a: job(a).sum()) if gradient else job)
-    program = jax.jit(batch).lower(jnp.ones((2000, 12))).compile()
-    return program.as_text().count(" fusion(")
-
-
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
     ("entry", "fn", "name", "gradient", "most"),
     [
-        ("root_find", equations, "Newton", False, 4.6),
-        ("root_find", equations, "Newton", True, 4.3),
-        ("root_find", equations, "Auto", False, 4.6),
-        ("least_squares", residuals, "LevenbergMarquardt", False, 4.2),
-        ("minimise", cost, "BFGS", False, 2.6),
+        ("root_find", equations, "Newton", False, 160),
+        ("root_find", equations, "Newton", True, 266),
+        ("root_find", equations, "Auto", False, 160),
+        ("least_squares", residuals, "LevenbergMarquardt", False, 196),
+        ("minimise", cost, "BFGS", False, 123),
     ],
 )
 def test_a_small_solve_stays_small(entry, fn, name, gradient, most):
-    """`most` is a multiple of Optimistix's count. Lower it as the programs shrink."""
-    ours, peers = (
-        kernels(x, entry, fn, name, gradient) for x in (optsolve, optimistix)
-    )
-    assert 0 < ours <= most * peers
+    """Lower these as the programs shrink."""
+    solve, solver = getattr(optsolve, entry), getattr(optsolve, name)(1e-8, 1e-8)
+    job = lambda a: solve(fn, solver, jnp.ones(3), a, throw=False).value
+    batch = jax.vmap(jax.grad(lambda a: job(a).sum()) if gradient else job)
+    program = jax.jit(batch).lower(jnp.ones((2000, 12))).compile()
+    assert 0 < program.as_text().count(" fusion(") <= most

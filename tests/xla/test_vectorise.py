@@ -72,7 +72,7 @@ def test_small_products(pattern):
     assert_allclose(found, np.einsum(pattern, a, b), 1e-12, 1e-13)
 
 
-def test_ballast_changes_no_value_at_any_length():
+def test_dead_code_changes_no_value_at_any_length():
     xs = [np.arange(1.0, size + 1) for size in ROLLABLE]
     roll = jax.jit(lambda seed: [rolled(x, seed) for x in xs])
     for seed in (-1.5, np.nan):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from optsolve._api.batch_map import batch_map
+from optsolve._api.batch_map import map_in_trace
 from optsolve._batching.containment import invalidate
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.attach import Perturbation, attach_derivative
@@ -76,7 +76,7 @@ def _evaluate(
     repeated = lambda x: jnp.broadcast_to(x, (len(last.found), *x.shape))
     trial = tuple(map(repeated, (theta, theta - last.theta, recheck)))
     one = eqx.Partial(_one, likelihood.study, likelihood.how)
-    each = batch_map(one, (likelihood.rows, last.modes, trial))
+    each = map_in_trace(one, (likelihood.rows, last.modes, trial))
     return _summed(theta, each)
 
 

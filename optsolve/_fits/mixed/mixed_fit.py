@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +12,18 @@ from jax import lax
 from jaxtyping import PyTree
 
 from optsolve._api.arguments import accepts
+from optsolve._api.compilation import compiled
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import Settings
 from optsolve._batching.errors import raise_if
 from optsolve._fits.data import Model, checked_data
 from optsolve._fits.front_end import Entry
-from optsolve._fits.individuals import count_individuals, with_float_data
+from optsolve._fits.individuals import (
+    call_model,
+    count_individuals,
+    individual,
+    with_float_data,
+)
 from optsolve._fits.intervals import Inference, check_choice
 from optsolve._fits.mixed.estimate import Likelihood, estimate, unstarted
 from optsolve._fits.mixed.fit import MixedFit
@@ -78,9 +84,9 @@ def _widened(box: Box | None, theta: Vector) -> Box:
     )
 
 
-@eqx.filter_jit
+@partial(compiled, uses=call_model)
 def _compiled(
-    statement: Statement, spreads: Vector, noise: Any, options: _Options
+    statement: Statement, noise: Any, spreads: Vector, options: _Options
 ) -> MixedFit:
     data = with_float_data(statement.args, statement.whole(statement.unknowns), noise)
     statement = dataclasses.replace(statement, args=data)
@@ -145,7 +151,9 @@ def _raise_on_failure(fit: MixedFit, *_: Any) -> None:
     raise_if(~fit.success, _describe, to_code(fit.result), *details)
 
 
-_ENTRY = Entry("mixed_fit", "least_squares", predictions, "model", _raise_on_failure)
+_ENTRY = Entry(
+    "mixed_fit", "least_squares", predictions, "model", _raise_on_failure, individual
+)
 
 
 def mixed_fit(
@@ -207,7 +215,7 @@ def mixed_fit(
         how = _checked_approximation(noise, method, nodes, len(spreads))
         run = settings.max_steps, settings.throw, bool(progress)
         options = _Options(varying, bool(correlated), how, inference, *run)
-        return _compiled(statement, spreads, noise, options), None
+        return _compiled(statement, noise, spreads, options), None
 
     options = {"bounds": bounds, "max_steps": max_steps, "throw": throw}
     return _ENTRY.run(compute, LevenbergMarquardt(), p0, data, **options)
