@@ -180,6 +180,16 @@ def check_concrete(solution: Any, caller: str) -> None:
         )
 
 
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Parameters `k` and `k_lower` would otherwise give two columns one name."""
+    taken: dict[str, None] = {}
+    for name in names:
+        while name in taken:
+            name += "_"
+        taken[name] = None
+    return list(taken)
+
+
 def frame(codes: np.ndarray, columns: Iterable[tuple[str, Any]]) -> "pandas.DataFrame":
     """A row for each of `codes`, which is the shape of every column."""
     pandas = require("pandas", "pandas", "`to_frame`")
@@ -187,7 +197,7 @@ def frame(codes: np.ndarray, columns: Iterable[tuple[str, Any]]) -> "pandas.Data
         ("result", np.array(RESULT_NAMES)[codes]), *columns, strict=True
     )
     table = pandas.DataFrame(dict(enumerate(map(np.ravel, arrays))))
-    table.columns = list(names)
+    table.columns = _distinct(names)
     if codes.ndim > 1:
         table.index = pandas.MultiIndex.from_product(list(map(range, codes.shape)))
     return table
@@ -283,7 +293,7 @@ class Solution(eqx.Module):
 
         `result` names the outcome, and each unknown has a column named by its path,
         such as `rate` or `y[0]`. A `Fit` adds `rate_stderr`, `rate_lower` and
-        `rate_upper`.
+        `rate_upper`. A name that an earlier column has taken gets a trailing `_`.
         """
         check_concrete(self, "to_frame")
         codes = np.asarray(to_code(self.result))

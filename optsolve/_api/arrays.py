@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ def _from_objects(array: np.ndarray, argument: str) -> np.ndarray:
             raise TypeError(
                 f"{argument} must hold numbers, but holds {x!r}. Parse text with "
                 "`pandas.to_numeric`, or number its categories with `pandas.factorize`."
+                " If it marks a gap, pass it to `pandas.read_csv` in `na_values`."
             )
         return float(x)
 
@@ -85,7 +87,22 @@ def as_array(x: Any, argument: str) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.type)
 
 
+def refuse_reordered(tree: PyTree, arguments: str) -> None:
+    """Rows are paired by position. That is a mistake if their labels say otherwise."""
+    labels = (getattr(x, "index", None) for x in jax.tree.leaves(tree))
+    indexes = {id(x): x for x in labels if hasattr(x, "equals")}.values()
+    for one, other in itertools.combinations(indexes, 2):
+        alike = len(one) == len(other) and not one.equals(other)
+        if alike and Counter(one) == Counter(other):
+            raise ValueError(
+                f"Columns in {arguments} have the same row labels in different orders. "
+                "Take them from one table, or align them with `a.loc[b.index]`. To "
+                "pair rows by position, pass `.to_numpy()`."
+            )
+
+
 def as_arrays(tree: PyTree, argument: str) -> PyTree:
+    refuse_reordered(tree, argument)
     return jax.tree.map(lambda x: as_array(x, argument), tree)
 
 

@@ -22,13 +22,21 @@ from optsolve._linear.primitive import Solved, solve
 from optsolve._linear.qr import QR
 from optsolve._linear.sparse import SparseLU, is_jax_sparse, sparse_matrix
 from optsolve._linear.structured.base import Structured
-from optsolve._linear.structured.parts import ByStructure, flat
+from optsolve._linear.structured.parts import ByStructure, explicit, flat, has_structure
 from optsolve._linear.structured.tridiagonal import Tridiagonal
 from optsolve._linear.system import System
 from optsolve._linear.triangular import Diagonal
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import is_complex, widest_real
 from optsolve._solution import SUCCESS, Solution, from_code
+
+_COMBINATIONS = (
+    lx.AddLinearOperator,
+    lx.MulLinearOperator,
+    lx.DivLinearOperator,
+    lx.NegLinearOperator,
+    lx.TaggedLinearOperator,
+)
 
 
 def _common_dtype(*trees: PyTree, real_only: bool = False) -> Any:
@@ -37,9 +45,24 @@ def _common_dtype(*trees: PyTree, real_only: bool = False) -> Any:
     return widest_real(dtype) if real_only else dtype
 
 
+def _with_true_dtype(operator: lx.AbstractLinearOperator) -> Any:
+    """Lineax gives a multiple of an operator that operator's dtype, even if the number
+    is complex or more precise."""
+    stated = operator.out_structure()
+    with jax.numpy_dtype_promotion("standard"):
+        found = jax.eval_shape(lambda v: operator.mv(v), operator.in_structure())
+        if getattr(found, "ndim", 0) != 1 or found.dtype == stated.dtype:
+            return operator
+        if has_structure(operator):
+            return explicit(operator)
+        return lx.MatrixLinearOperator(operator.as_matrix().astype(found.dtype))
+
+
 def as_operator(given: Any, vector: PyTree, argument: str) -> lx.AbstractLinearOperator:
     """A matrix takes the wider precision of itself and the vector, and stays real."""
     tags: Any = ()
+    if isinstance(given, _COMBINATIONS):
+        given = _with_true_dtype(given)
     if isinstance(given, lx.MatrixLinearOperator):
         given, tags = given.matrix, given.tags
     if isinstance(given, Structured):

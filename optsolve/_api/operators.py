@@ -16,7 +16,7 @@ from optsolve._linear.krylov import function_operator
 from optsolve._linear.sparse import is_jax_sparse, sparse_matrix
 from optsolve._linear.structured.base import Structured
 from optsolve._linear.structured.parts import explicit, flat, has_structure
-from optsolve._linear.vectors import concatenate_leaves, split_like
+from optsolve._linear.vectors import concatenate_leaves, matvec, split_like
 from optsolve._problem.layout import Layout, is_complex
 
 
@@ -69,7 +69,7 @@ def flat_operator(
         if real:
             return lx.MatrixLinearOperator(dense.astype(inputs.dtype))
         found, dense = shape, dense.astype(_widest((dense, inputs.leaves)))
-        apply = lambda v: dense @ concatenate_leaves(v, dense.dtype)
+        apply = lambda v: matvec(dense, concatenate_leaves(v, dense.dtype))
     _check_shape(found, shape, argument)
     structure = outputs.treedef.unflatten(outputs.leaves)
     multiply = lambda v: outputs.flatten(

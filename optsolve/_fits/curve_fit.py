@@ -71,7 +71,9 @@ def _compiled(
             problem.layout.unflatten,
         )
     stderr = problem.layout.unflatten(stderr)
-    uncertainty = Uncertainty(covariance, stderr, rank, count, noise, profile)
+    uncertainty = Uncertainty(
+        covariance, stderr, rank, count, noise, profile, statement.bounds
+    )
     return Fit(solution, uncertainty, inference.level), _ENTRY.left(solution, settings)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from optsolve._api.arguments import accepts
-from optsolve._api.arrays import as_array, is_date, weakly_typed
+from optsolve._api.arrays import as_array, is_date, refuse_reordered, weakly_typed
 from optsolve._api.unknowns import refuse_foreign
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import epsilon
@@ -110,6 +110,7 @@ def _as_array(node: Any, argument: str) -> Any:
 
 
 def data_arrays(tree: PyTree, argument: str) -> PyTree:
+    refuse_reordered(tree, f"`{argument}`")
     return jax.tree.map(lambda x: _as_array(x, argument), tree, is_leaf=_spells_array)
 
 
@@ -236,6 +237,7 @@ def checked_data(
     check_model(model)
     if y is None:
         raise TypeError("`y` is `None`. The order is `(model, x, y, p0)`.")
+    refuse_reordered((x, y, sigma, mask), "`x`, `y`, `sigma` or `mask`")
     hidden = _masked_entries(x, y, sigma)
     y = jax.tree.map(_observation, y, is_leaf=_spells_array)
     if mask is not None:

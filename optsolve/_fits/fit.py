@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from optsolve._api.arguments import accepts
+from optsolve._api.arguments import Bounds, accepts
 from optsolve._api.compilation import compiled
 from optsolve._api.flatten import flat_like
 from optsolve._api.unknowns import spread_over
@@ -30,7 +30,8 @@ class Uncertainty(NamedTuple):
     rank: Int[Array, ""]
     observations: Int[Array, ""]
     noise: Noise
-    profile: Profile | None = None
+    profile: Profile | None
+    bounds: Bounds | None
 
 
 class Fit(Solution):
@@ -43,8 +44,9 @@ class Fit(Solution):
     the Jacobian `J` of those residuals. `s²` is their sum of squares over `dof`, or 1
     with `absolute_sigma=True`. These cases are special:
 
-    - **An active bound** is ignored, as in SciPy, so Wald's interval does not hold
-      there. Use a profile, or freeze the parameter and fit again.
+    - **An active bound** does not change `stderr`, as in SciPy. Wald's interval is cut
+      off at a bound, and its level does not hold there. Use a profile, or freeze the
+      parameter and fit again.
     - **A frozen parameter** does not count in `rank`. The other errors are conditional
       on its value.
     - **A parameter that the data cannot identify** has an infinite row and column of
@@ -79,6 +81,7 @@ class Fit(Solution):
     _stderr: PyTree
     _noise: Noise
     _profile: Profile | None
+    _bounds: tuple[PyTree, PyTree] | None  # each like `_stderr`
     _level: float = eqx.field(static=True)
     _root_name: ClassVar[str] = "p"
 
@@ -88,6 +91,7 @@ class Fit(Solution):
         self.covariance, self._stderr, self.rank, observations = uncertainty[:4]
         self.dof, self._level = observations - self.rank, level
         self._noise, self._profile = uncertainty.noise, uncertainty.profile
+        self._bounds = _like_estimates(uncertainty.bounds, self._stderr)
 
     @property
     def stderr(self) -> PyTree:
@@ -100,6 +104,8 @@ class Fit(Solution):
     @property
     def interval(self) -> tuple[PyTree, PyTree]:
         sides = wald(self.value, self._stderr, self._width())
+        if self._bounds is not None:
+            sides = [jax.tree.map(_within, side, *self._bounds) for side in sides]
         profiled = sides if self._profile is None else self._profile.limits
         lower, upper = (
             eqx.combine(*pair, self.value) for pair in zip(profiled, sides, strict=True)
@@ -186,6 +192,16 @@ class Fit(Solution):
         return estimate_columns(self._estimates(), axes)
 
     __repr__ = Solution.__repr__
+
+
+def _like_estimates(bounds: Bounds | None, like: PyTree) -> Any:
+    spread = lambda bound, x: jnp.broadcast_to(bound, x.shape).astype(x.real.dtype)
+    sides = () if bounds is None else (bounds.lower, bounds.upper)
+    return tuple(jax.tree.map(spread, side, like) for side in sides) or None
+
+
+def _within(limit: Array, lower: Array, upper: Array) -> Array:
+    return limit if jnp.iscomplexobj(limit) else jnp.clip(limit, lower, upper)
 
 
 def estimate_columns(trees: Any, axes: int) -> Iterator[tuple[str, np.ndarray]]:

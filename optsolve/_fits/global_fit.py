@@ -121,7 +121,7 @@ def _compiled(
         )
     stderr = sharing.combined(*blocks.split(errors.stderr))
     uncertainty = Uncertainty(
-        errors.covariance, stderr, errors.rank, count, noise, profile
+        errors.covariance, stderr, errors.rank, count, noise, profile, given.bounds
     )
     value = given.whole(sharing.combined(*solution.value))
     solution = Solution(value, solution.result, fun, None, solution.stats, None, None)

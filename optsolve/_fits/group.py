@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optsolve._api.arrays import as_array
+from optsolve._api.arrays import as_array, refuse_reordered
 from optsolve._jax.closure import is_tracer
 
 _MOST_CELLS = 2**28  # in a padded column: 2 GiB in float64
@@ -19,6 +19,10 @@ def _column(given: Any, name: Hashable) -> np.ndarray:
             "`jit` or `vmap`, and pass on its arrays."
         )
     array = np.asanyarray(given)
+    if isinstance(given, list | tuple) and array.dtype.kind == "U":
+        # NumPy would spell out a NaN or a number that stands among text.
+        as_given = np.array(given, object)
+        array = array if all(isinstance(x, str) for x in as_given.flat) else as_given
     if array.ndim == 0:
         raise ValueError(f"`table[{name!r}]` must be a column, but is {given!r}.")
     return array
@@ -35,7 +39,9 @@ def _columns(table: Any) -> dict[Hashable, np.ndarray]:
             "`table` must be a mapping of columns, or a pandas or Polars frame, but is "
             f"a `{type(table).__name__}`."
         )
-    columns = {name: _column(table[name], name) for name in names}
+    given = {name: table[name] for name in names}
+    refuse_reordered([x for x in given.values() if hasattr(x, "__array__")], "`table`")
+    columns = {name: _column(x, name) for name, x in given.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns of `table` differ in length: {lengths}.")

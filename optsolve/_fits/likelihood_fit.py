@@ -143,7 +143,13 @@ def _compiled(
         )
     stderr, noise = problem.layout.unflatten(errors.stderr), GivenLikelihood()
     found = Uncertainty(
-        errors.covariance, stderr, rank, jnp.int32(count), noise, profile
+        errors.covariance,
+        stderr,
+        rank,
+        jnp.int32(count),
+        noise,
+        profile,
+        statement.bounds,
     )
     return Fit(solution, found, inference.level), _ENTRY.left(solution, settings)
 

@@ -7,12 +7,13 @@ the infinite slope by that zero and gives NaN.
 
 So in the derivatives of a power, and of the products and quotients that lead to its
 base, a factor of exactly zero wins. Every other number is JAX's own. Where the base
-does move, the slope stays infinite.
+does move, the slope stays infinite. So a zero cotangent does not win: `cos(x**0.5)`
+sends one back from `x = 0`, and its slope there is -1/2.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,39 +28,47 @@ from jaxtyping import Array
 from optsolve._jax.jaxprs import CONTROL_FLOW, rewrite
 from optsolve._jax.manual_axes import vary_together
 
+# What the first operand of a product is. The second is always a slope.
+Role = Literal["slope", "tangent", "cotangent"]
+_TRANSPOSED = {"slope": "slope", "tangent": "cotangent", "cotangent": "tangent"}
 
-def _zero_wins(a: Array, b: Array) -> Array:
-    return jnp.where((a == 0) | (b == 0), 0, a * b)
+
+def _zero_wins(a: Array, b: Array, role: Role) -> Array:
+    return jnp.where((a == 0) & (role != "cotangent") | (b == 0), 0, a * b)
 
 
-def _times(a: Array, b: Array) -> Array:
+def _times(a: Array, b: Array, role: Any = "slope") -> Array:
     """`a * b`, but zero times infinity is zero. It is a primitive because it looks at
     its operands and must still count as linear in each."""
-    return _times_p.bind(*vary_together((a, b)))
+    return _times_p.bind(*vary_together((a, b)), role=role)
 
 
-def _transpose(cotangent: Any, a: Any, b: Any) -> list[Any]:
+def _transpose(cotangent: Any, a: Any, b: Any, role: Role) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None, None]
     if ad.is_undefined_primal(a):
-        return [_times(cotangent, b), None]
+        return [_times(cotangent, b, _TRANSPOSED[role]), None]
     return [None, _times(a, cotangent)]
 
 
-def _batch(axis: Any, args: Any, dims: Any) -> tuple[Array, int | None]:
+def _batch(axis: Any, args: Any, dims: Any, role: Role) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
-        return _times(*args), None
+        return _times(*args, role=role), None
     front = partial(
         batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
     )
-    return _times(*map(front, args, dims)), 0
+    return _times(*map(front, args, dims), role=role), 0
 
 
 _times_p = core.Primitive("optsolve_times")
 _times_p.def_impl(_zero_wins)
-_times_p.def_abstract_eval(lambda a, b: a.update(weak_type=False))
+_times_p.def_abstract_eval(lambda a, b, role: a.update(weak_type=False))
 mlir.register_lowering(_times_p, mlir.lower_fun(_zero_wins, multiple_results=False))
-ad.defjvp(_times_p, lambda da, a, b: _times(da, b), lambda db, a, b: _times(a, db))
+ad.defjvp(
+    _times_p,
+    lambda da, a, b, role: _times(da, b, role),
+    lambda db, a, b, role: _times(a, db, role),
+)
 ad.primitive_transposes[_times_p] = _transpose
 batching.fancy_primitive_batchers[_times_p] = _batch
 
@@ -74,7 +83,7 @@ def _with_slopes(operation: Callable[..., Array], *slopes: Slope) -> Any:
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
         out = function(*primals)
         first, *rest = [
-            _times(tangent, slope(primals[0], primals[1], out))
+            _times(tangent, slope(primals[0], primals[1], out), "tangent")
             for tangent, slope in zip(tangents, slopes, strict=True)
             if not isinstance(tangent, SymbolicZero)
         ]

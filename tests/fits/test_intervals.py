@@ -211,3 +211,15 @@ def test_a_prediction_needs_the_sigma_of_a_new_observation():
 def test_a_derived_error_is_infinite_only_through_an_unidentified_parameter():
     found = curve_fit(line, X, Y, np.ones(3)).derive(lambda p: [2 * p[1], p[1] + p[2]])
     assert_allclose(found.stderr, [2 * scipy.stats.linregress(X, Y).stderr, np.inf])
+
+
+def test_the_default_interval_stays_within_the_bounds():
+    x, y = np.arange(5.0), np.array([0.3, 0.7, 2.4, 2.8, 4.1])
+    line, p0 = lambda x, p: p["base"] + p["slope"] * x, {"base": 1.0, "slope": 1.0}
+    fit = curve_fit(line, x, y, p0, bounds=({"base": 0}, None))
+    half = jax.tree.map(lambda e: scipy.stats.t.ppf(0.975, 3) * e, fit.stderr)
+    lower, upper = fit.interval
+    assert 0 < fit.value["base"] < half["base"]
+    assert lower["base"] == 0
+    assert_allclose(upper["base"], fit.value["base"] + half["base"])
+    assert_allclose(lower["slope"], fit.value["slope"] - half["slope"])

@@ -101,3 +101,42 @@ def test_the_frame_of_plain_solutions():
     assert solutions[1:].to_frame().to_dict("records") == [
         {"result": "successful", "y[0]": 0, "y[1]": 0.5}
     ]
+
+
+def test_a_nan_among_text_keys_is_missing():
+    with pytest.raises(ValueError, match="missing in row 1"):
+        group({"who": ["a", np.nan, "b"], "level": [1.0, 2.0, 3.0]}, "who")
+
+
+def test_text_for_a_gap_is_refused_with_the_fix():
+    with pytest.raises(TypeError, match="na_values"):
+        optsolve.curve_fit(lambda x, p: p * x, [1.0, 2.0], pd.Series([1.0, "."]), 1.0)
+
+
+def test_every_column_of_a_frame_has_its_own_name():
+    model, x = lambda x, p: p["k"] * x + p["k_lower"], np.arange(4.0)
+    fit = optsolve.curve_fit(model, x, [1.0, 3.1, 4.9, 7.0], {"k": 1.0, "k_lower": 0.0})
+    table = fit.to_frame()
+    assert table.columns.is_unique
+    assert_allclose(table["k_lower"], fit.interval[0]["k"])
+    assert_allclose(table["k_lower_"], fit.value["k_lower"])
+
+
+def test_columns_with_the_same_labels_in_another_order_are_refused():
+    x = pd.Series([3.0, 1.0, 2.0], ["c", "a", "b"])
+    y, line = (2 * x).sort_values(), lambda x, p: p * x
+    both = {"x": x, "y": y}
+    for mistake in [
+        lambda: optsolve.curve_fit(line, x, y, 1.0),
+        lambda: optsolve.likelihood_fit(
+            lambda p, d: -((p * d["x"] - d["y"]) ** 2), 1.0, both
+        ),
+        lambda: optsolve.least_squares(
+            lambda p, d: p * d["x"] - d["y"], optsolve.Auto(), 1.0, both
+        ),
+        lambda: group(both, "x"),
+    ]:
+        with pytest.raises(ValueError, match="different orders"):
+            mistake()
+    unrelated = pd.Series([6.0, 2.0, 4.0], [10, 11, 12])
+    assert_allclose(optsolve.curve_fit(line, x, unrelated, 1.0).value, 2)

@@ -66,6 +66,9 @@ def test_no_finite_slope_is_made_up():
     fn = lambda y, a: y - jnp.stack([jnp.cos(a**0.5), 1 + a**0.5])
     root = lambda a: ox.root_find(fn, ox.Newton(), np.ones(2), a, throw=False).value
     assert not np.isfinite(jax.jacfwd(root)(0.0)).any()
+    # In reverse, the cosine sends back a zero. The true slope is -1/2.
+    alone = lambda a: ox.root_find(lambda y, _: y - jnp.cos(a**0.5), ox.Newton(), 0.0)
+    assert np.isnan(jax.grad(lambda a: alone(a).value)(0.0))
 
 
 @pytest.mark.parametrize("solver", [ox.Newton(), ox.LevenbergMarquardt()])

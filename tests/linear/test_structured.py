@@ -333,3 +333,24 @@ ones = np.ones
 def test_mistakes(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(
+    ("combine", "expected"),
+    [
+        (lambda a, one: a + 3j * one, lambda m: m + 3j * np.eye(3)),
+        (lambda a, _: lx.MulLinearOperator(a, 2.0), lambda m: 2 * m),
+        (lambda a, _: a * np.float64(2), lambda m: 2 * m),
+    ],
+    ids=["complex shift", "Python number", "wider number"],
+)
+def test_a_number_of_another_type_widens_the_operator(combine, expected, dense):
+    band = ox.Banded(np.array([[0, 1, 1], [4, 5, 6], [1, 2, 0]], np.float32), 1, 1)
+    given = lx.MatrixLinearOperator(band.as_matrix()) if dense else band
+    operator = combine(given, lx.IdentityLinearOperator(band.in_structure()))
+    matrix, vector = expected(np.asarray(band.as_matrix())), np.ones(3, np.float32)
+    assert_allclose(
+        ox.linear_solve(operator, vector).value, np.linalg.solve(matrix, vector), 1e-5
+    )
+    assert_allclose(ox.slogdet(operator), np.linalg.slogdet(matrix), 1e-5)

@@ -114,6 +114,7 @@ def assembled(
         _profile(likelihood, found, inference.level, max_steps)
         if inference.profile
         else None,
+        statement.bounds,
     )
     observed = jax.vmap(lambda row: jnp.asarray(row.observed))(rows)
     return MixedFit(

@@ -58,6 +58,16 @@ def flat(operator: Any, dtype: Any) -> Operator:
     return lx.MatrixLinearOperator(operator.matrix.astype(dtype), operator.tags)
 
 
+def _in_one_dtype(operator: Structured, x: Array) -> tuple[Any, Array]:
+    dtype = common_dtype(operator, x)
+    return flat(operator, dtype), x.astype(dtype)
+
+
+def _diagonal(operator: Operator) -> Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return lx.diagonal(operator)
+
+
 def _structure_of(operator: Any) -> Structured | None:
     """See through Lineax's tags, multiples and sums with a diagonal."""
     if isinstance(operator, Structured):
@@ -67,7 +77,8 @@ def _structure_of(operator: Any) -> Structured | None:
         for one, other in terms, terms[::-1]:
             inner = _structure_of(one) if lx.is_diagonal(other) else None
             if inner is not None:
-                return inner.plus_diagonal(lx.diagonal(other).astype(inner.dtype))
+                inner, shift = _in_one_dtype(inner, _diagonal(other))
+                return inner.plus_diagonal(shift)
     wrapped = getattr(operator, "operator", None)
     inner = None if wrapped is None else _structure_of(wrapped)
     if inner is None or isinstance(operator, lx.TaggedLinearOperator):
@@ -75,10 +86,9 @@ def _structure_of(operator: Any) -> Structured | None:
     if isinstance(operator, lx.NegLinearOperator):
         return inner.scaled(-jnp.ones((), inner.dtype))
     if isinstance(operator, lx.MulLinearOperator | lx.DivLinearOperator):
-        dtype = common_dtype(inner, operator.scalar)
-        inner, scalar = flat(inner, dtype), operator.scalar.astype(dtype)
+        inner, scalar = _in_one_dtype(inner, jnp.asarray(operator.scalar))
         divided = isinstance(operator, lx.DivLinearOperator)
-        return inner.scaled(1 / scalar if divided else scalar)  # pyright: ignore[reportAttributeAccessIssue]
+        return inner.scaled(1 / scalar if divided else scalar)
     return None
 
 
