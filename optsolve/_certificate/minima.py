@@ -46,6 +46,7 @@ _MOST_PROBES = 8
 _BRACKETED = 0.99  # a share of exactly 1 is also what a slope that vanishes gives
 GENERIC = 0.25  # the part of a probe that owes nothing to the gradient
 _CLEAR_OF_NOISE = 8
+_BENT = 0.01  # of the change in slope. A kink at the start of a probe gives a half
 _CANCELLED = 256  # roundings of the whole fall: a slope's, times how far it has led
 _ESCAPE = 16  # probes: how far from a saddle to start again
 
@@ -57,6 +58,7 @@ class Record(NamedTuple):
     rows: Float[Array, "3 k n"]
     filled: Int[Array, ""]
     failures: Int[Array, ""]  # the latest probes that found no finite value
+    bent: Flag  # whether any probe has met something that no parabola fits
 
     @property
     def turned(self) -> Flag:
@@ -81,6 +83,14 @@ class Analysis(NamedTuple):
     along_kink: Any = None  # the same by the model here alone, since another's differs
 
 
+def _is_bent(here: Local, there: Local) -> Flag:
+    """The trapezoid rule on the slopes gives a parabola's rise exactly."""
+    step = there.y - here.y
+    before, after = dot(here.gradient, step), dot(there.gradient, step)
+    miss = there.merit - here.merit - (before + after) / 2
+    return jnp.abs(miss) > _BENT * jnp.abs(after - before)
+
+
 class Minimum(Examiner):
     rows: ClassVar[int] = 2  # of the record
 
@@ -90,7 +100,7 @@ class Minimum(Examiner):
 
     def blank(self, y: Vector) -> Any:
         rows = jnp.zeros((self.rows, min(len(y), _MOST_PROBES), len(y)), y.dtype)
-        return Record(rows, count(), count())
+        return Record(rows, count(), count(), jnp.asarray(False))
 
     def _least_sizes(self, candidate: Candidate) -> Vector:
         sizes = self.tolerance.sizes(candidate.extent)
@@ -122,6 +132,7 @@ class Minimum(Examiner):
             jnp.where(first, 0, rows),
             jnp.where(first, 0, bump(old.filled, usable)),
             jnp.where(first | usable, 0, old.failures + 1),
+            ~first & (old.bent | usable & _is_bent(candidate.here, there)),
         )
 
     def _analysis(
@@ -211,8 +222,9 @@ class Minimum(Examiner):
             found.curves_down.any(),
         )
         noisy = self._is_flat(candidate, self.problem.projected(here.y, here.gradient))
-        # Where the slope is smooth, a stall leaves a share near `sqrt(epsilon)`.
-        jumps = worst > self.problem.epsilon**0.25
+        # Where the slope is smooth, a stall leaves a share near `sqrt(epsilon)`. An
+        # outside solver may stop further off.
+        jumps = (worst > self.problem.epsilon**0.25) & record.bent
         correction = found.error + found.remainder
         spanned = record.filled >= jnp.minimum(
             self._directions(candidate), _MOST_PROBES

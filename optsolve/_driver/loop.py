@@ -173,7 +173,7 @@ class _Loop(NamedTuple):
         """Why the method must stop, given a `run` whose progress is up to date."""
         patience = self.stages.read(run.stage, lambda stage: stage.patience)
         stuck = run.progress.has_stalled(patience, run.steps)
-        stuck |= run.steps >= self.stages.read(run.stage, lambda s: s.most_steps)
+        stuck |= self.stages.is_spent(run)
         stuck |= proposal.ending == STUCK
         ending = jnp.where(turn.there.finite, STUCK, NONFINITE)
         ending = jnp.where(stuck, ending, RUNNING)

@@ -41,7 +41,7 @@ def _pull(model: Model, old: Local, new: Local, share: Scalar) -> Scalar:
     if model.problem.seeks_zero and model.of_residuals:
         return old.merit
     if old.gradient is None:
-        return (old.merit - new.merit) / share
+        return jnp.abs(old.merit - new.merit) / share
     return jnp.abs(dot(old.gradient, new.y - old.y)) / share * model.weight(old)
 
 

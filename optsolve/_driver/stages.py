@@ -50,6 +50,9 @@ class Stages(NamedTuple):
                 found = jnp.where(index == place, value.astype(found.dtype), found)
         return found
 
+    def is_spent(self, run: Run) -> Flag:
+        return run.steps >= self.read(run.stage, lambda stage: stage.most_steps)
+
     def _code(self, method: Method, run: Run, findings: Findings) -> Code:
         """How the stage ends, or `RUNNING` if its point is refused but it can go on."""
         stuck, progress = is_stuck(run.ending), run.progress
@@ -69,7 +72,8 @@ class Stages(NamedTuple):
         hopeless = (code == DIVERGED) | (code == _UNBOUNDED) | (code == NONFINITE_INPUT)
         failed = (code > 0) & ~hopeless
         # A method starts again off a saddle or after a stall, while that leads lower.
-        again = findings.improvable | failed & self.read(run.stage, lambda s: s.retries)
+        retries = self.read(run.stage, lambda s: s.retries) & ~self.is_spent(run)
+        again = findings.improvable | failed & retries
         again &= progress.gained & ~hopeless & ~has_failed(run.ending)
         again &= method.starts_at_y0
         onward = failed & ~again & (run.stage + 1 < len(self.stages))

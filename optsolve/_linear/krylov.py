@@ -44,6 +44,8 @@ def tags_of(operator: lx.AbstractLinearOperator) -> frozenset[object]:
 
 
 def flat_product(operator: lx.AbstractLinearOperator, vector: Array) -> Array:
+    if isinstance(operator, lx.MatrixLinearOperator):  # its own product believes tags
+        operator = lx.MatrixLinearOperator(operator.matrix)
     image = operator.mv(split_like(vector, operator.in_structure()))
     return concatenate_leaves(image, vector.dtype)
 

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -100,7 +101,7 @@ def population(*sizes):
     mapped = lambda fit: lambda observed: optsolve.batch_map(fit, observed)
     program = workload.program(optsolve, mapped)
     batches = [jnp.asarray(np.resize(workload.inputs, (size, 16))) for size in sizes]
-    return list(timing.fastest([timing.compiled(program, x).run for x in batches]))
+    return list(timing.fastest([partial(program, x) for x in batches], rounds=4))
 
 
 def apart(name, *args, devices=1, cores=None):

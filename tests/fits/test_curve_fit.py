@@ -164,20 +164,15 @@ def test_lists_take_the_precision_of_the_parameters():
     assert fit.value.dtype == fit.covariance.dtype == fit.fun.dtype == np.float32
 
 
-def test_new_numbers_do_not_recompile():
-    calls = []
-
-    def model(x, p):
-        calls.append(None)
-        return p * x[0] * x[1]
-
+def test_new_numbers_do_not_recompile(compilations):
+    model = lambda x, p: p * x[0] * x[1]
     for scale in (1.0, 2.0):
-        before = len(calls)
+        compilations.clear()
         fit = curve_fit(
             model, (X, scale), 6 * X, scale, sigma=scale, bounds=(0, 9 * scale)
         )
         assert_allclose(fit.value, 6 / scale)
-    assert len(calls) == before
+    assert not compilations
 
 
 def test_a_failed_fit_has_no_errors():

@@ -73,3 +73,14 @@ def test_an_exact_transport_cost_has_the_envelope_gradient():
     partners = np.take_along_axis(np.sort(targets, 1), ranks, 1)
     gradients = jax.jit(jax.vmap(jax.grad(distance)))(sources, targets)
     np.testing.assert_allclose(gradients, 2 * (sources - partners) / 10, atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [3, 600])
+def test_an_answer_on_a_kink_has_no_derivative(size):
+    fn = lambda y, c: jnp.sum((y - c) ** 2 / 2 + jnp.abs(y - 1))
+    shrink = lambda _, c: 1 + np.sign(c - 1) * np.maximum(np.abs(c - 1) - 1, 0)
+    solve = lambda c: ox.minimise(
+        fn, ox.External(shrink), np.ones(size), c, throw=False
+    )
+    centre = np.linspace(0.7, 4, size)
+    assert np.isnan(jax.grad(lambda c: solve(c).value.sum())(centre)).all()
