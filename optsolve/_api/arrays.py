@@ -89,7 +89,7 @@ def as_array(x: Any, argument: str) -> Any:
 
 def refuse_reordered(tree: PyTree, arguments: str) -> None:
     """Rows are paired by position. That is a mistake if their labels say otherwise."""
-    labels = (getattr(x, "index", None) for x in jax.tree.leaves(tree))
+    labels: list[Any] = [getattr(x, "index", None) for x in jax.tree.leaves(tree)]
     indexes = {id(x): x for x in labels if hasattr(x, "equals")}.values()
     for one, other in itertools.combinations(indexes, 2):
         alike = len(one) == len(other) and not one.equals(other)

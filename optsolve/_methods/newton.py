@@ -110,7 +110,10 @@ class Newton(ResidualMethod):
         full = self._full_step(context, turn, state.last_merit), state.region
 
         def damped() -> tuple[Proposal, Region]:
-            proposal, region = super(Newton, self).step(context, turn, state.region)
+            # In a batch the others come along. They have no region yet, and its NaN
+            # would reach an unrolled derivative.
+            own = turn._replace(fresh=turn.fresh | ~turn.damped)
+            proposal, region = super(Newton, self).step(context, own, state.region)
             return proposal._replace(wasted=proposal.wasted.astype(np.int32)), region
 
         proposal, region = when(turn.damped, damped, full)

@@ -35,7 +35,7 @@ from optsolve._solution import RESULTS, RUNNING, to_code
 
 # Steps without progress before a stall: momentum makes long detours. A step of a few
 # roundings counts for `_CREEP` of them.
-_PATIENCE, _CREEP = 40, 8
+_PATIENCE, _CREEP = 30, 8
 _FADING = 0.9  # of the remembered gain, at each step
 
 
@@ -160,7 +160,7 @@ class _Stepping(Method):
         proposal = Proposal(
             trial,
             accepted,
-            jnp.where(there.finite, error, jnp.inf),
+            jnp.where(accepted, error, jnp.inf),
             self._wasted(context, turn, state.y),
             self._ending(problem, turn, stuck),
         )

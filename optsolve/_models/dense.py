@@ -177,7 +177,7 @@ class LUModel(Reusable):
 
     def complete(self, here: Local) -> Local:
         columns = self.matrix(here.data).T
-        unit = here.data.residual * (1 / here.merit)
+        unit = here.data.residual * divide(1, here.merit)
         lengths = jnp.abs(lax.stop_gradient(columns)).sum(1)
         return here._replace(gradient=matvec(columns, unit), lengths=lengths)
 

@@ -33,15 +33,20 @@ def _scaled_gradient(model: Quadratic, here: Local, region: Region) -> Vector:
 
 def dogleg(model: Quadratic, here: Local, region: Region) -> Vector:
     """Powell's (1970) path: downhill to the Cauchy point, then to the Newton point."""
-    radius, scale, _ = region
+    # A lane that has finished still gets here, and must not form a NaN derivative.
+    radius, scale = (
+        jnp.where(jnp.isfinite(region.radius), region.radius, 0),
+        region.scale,
+    )
+    unit = divide(radius, here.merit)
     # In units of `|r|` and of the radius, the cost is least along the gradient at
     # `|gradient|^2 / |J gradient|^2` times it.
-    gradient = _scaled_gradient(model, here, region) * (radius / here.merit)
-    image = model.image(here, gradient / scale) * (radius / here.merit)
+    gradient = _scaled_gradient(model, here, region) * unit
+    image = model.image(here, gradient / scale) * unit
     steepness = length(gradient)
     reach = jnp.fmin(jnp.square(steepness / length(image)), 1 / steepness)
     cauchy = -gradient * jnp.where(steepness > 0, reach, 0)
-    leg = scale * here.newton / radius - cauchy
+    leg = divide(scale * here.newton, radius) - cauchy
     leg = jnp.where(jnp.isfinite(leg), leg, 0)
     # The positive root of `|cauchy + onward * leg| = 1`, free of cancellation.
     along, room = dot(cauchy, leg), jnp.maximum(1 - dot(cauchy, cauchy), 0)
