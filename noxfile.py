@@ -34,9 +34,10 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[-1])
 def slow(session: nox.Session) -> None:
-    """The cases that `tests` leaves out."""
+    """The cases that `tests` and `core` leave out."""
     session.install("-e", ".[test]")
-    session.run("pytest", "-n", "auto", "-m", "slow", *session.posargs)
+    others = [f"--ignore={path}" for path in CORE_TESTS]
+    session.run("pytest", "-n", "auto", "-m", "slow", *others, *session.posargs)
 
 
 @nox.session(python=PYTHONS)

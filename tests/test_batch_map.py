@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optsolve
 from optsolve import batch_map
 
+pytestmark = pytest.mark.slow
+
 
 def square_root(x, weight=1.0, throw=True):
     residual = lambda y, _: y**2 - weight * x
@@ -53,7 +55,6 @@ def test_every_device_takes_its_share():
     }
 
 
-@pytest.mark.slow
 def test_padding_neither_raises_nor_counts_among_the_failures():
     xs = np.arange(1.0, 12.0)
     solutions = batch_map(square_root, xs, chunk_size=4)
@@ -97,7 +98,6 @@ def test_it_composes_with_other_transformations():
     assert_array_equal(nested, table**2)
 
 
-@pytest.mark.slow
 def test_a_fit_over_an_ode_solve_can_be_an_item():
     def rate_for(observed, start):
         def miss(rate, _):

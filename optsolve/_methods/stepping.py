@@ -78,6 +78,13 @@ class _State(NamedTuple):
     least_error: Scalar
 
 
+def _has_risen(problem: Problem, turn: Turn, share: float) -> Flag:
+    """Whether the first objective is less than that `share` of the rise since."""
+    first = turn.first_objective
+    rise = problem.objective(turn.seen.value) - first
+    return turn.there.finite & (rise * share > jnp.abs(first)) & (first != 0)
+
+
 class _Stepping(Method):
     solver: AbstractSolver
     rtol: None = None
@@ -130,17 +137,18 @@ class _Stepping(Method):
         return jnp.where(there.finite, y.astype(seen.y.dtype), back), own
 
     def _ending(self, problem: Problem, turn: Turn, stuck: Flag) -> Any:
-        first, finite = turn.first_objective, turn.there.finite
-        rise = problem.objective(turn.seen.value) - first
-        soared = (rise * problem.epsilon**2 > jnp.abs(first)) & (first != 0)
-        ending = jnp.where(finite & stuck, STUCK, RUNNING)
-        return jnp.where(finite & soared, to_code(RESULTS.nonlinear_divergence), ending)
+        ending = jnp.where(turn.there.finite & stuck, STUCK, RUNNING)
+        soared = _has_risen(problem, turn, problem.epsilon**2)
+        return jnp.where(soared, to_code(RESULTS.nonlinear_divergence), ending)
 
     def _wasted(self, context: Context, turn: Turn, last: Vector) -> Any:
         y, rounding = turn.seen.y, context.tolerance.rounding(turn.seen.y, turn.extent)
         # A fixed point's step is its residual, which is not noise until the last bits.
         bits = 0.5 if turn.there.gradient is None else FEW_ROUNDINGS
-        return jnp.where((jnp.abs(y - last) <= bits * rounding).all(), _CREEP, 1)
+        wasted = jnp.where((jnp.abs(y - last) <= bits * rounding).all(), _CREEP, 1)
+        # Half way to a divergence, wait and see.
+        problem = context.problem
+        return jnp.where(_has_risen(problem, turn, problem.epsilon), 0, wasted)
 
     def step(
         self, context: Context, turn: Turn, state: _State

@@ -236,6 +236,7 @@ def awkward():
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_problem(awkward, name):
     found, (*_, minimum, result, _) = awkward(name), AWKWARD[name]

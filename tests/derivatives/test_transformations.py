@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import optsolve as ox
 from tests import stacks
 
+pytestmark = pytest.mark.slow
+
 
 def _coupled(y):
     return y * y[0]
@@ -59,13 +61,11 @@ GRID = [
 
 
 @pytest.mark.parametrize(("name", "stack"), GRID)
-@pytest.mark.slow
 def test_grid(name, stack):
     stacks.check(stack, *PROBLEMS[name])
 
 
 @pytest.mark.parametrize("stack", stacks.CONTROL_FLOW, ids=stacks.name)
-@pytest.mark.slow
 def test_control_flow(stack):
     stacks.check(stack, *PROBLEMS["Newton"])
 
@@ -79,7 +79,6 @@ def test_eager_second_derivatives(name):
 @pytest.mark.parametrize(
     "stack", [(stacks.vmap, stacks.grad), (stacks.jvp, stacks.grad)], ids=stacks.name
 )
-@pytest.mark.slow
 def test_a_solve_within_a_solve(stack):
     inner, _ = PROBLEMS["Newton"]
 

@@ -12,7 +12,7 @@ from jax.experimental import checkify
 import optsolve as ox
 from optsolve._jax.sparsity import detect_pattern
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
 
 GRID = np.linspace(0, 1, 6)
 POINTS = np.array([[0.31, 0.57, 0.13, 0.83], [0.67, 0.22, 0.46, 0.35]])

@@ -12,6 +12,8 @@ import optsolve as ox
 from optsolve._jax.jaxprs import all_equations
 from tests import stacks
 
+pytestmark = pytest.mark.slow
+
 
 def _solve(matrix, vector):
     return ox.linear_solve(matrix, vector).value
@@ -39,7 +41,6 @@ def _random(*shape):
 
 @pytest.mark.parametrize("size", [3, 12])
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (2, 1)], ids=str)
-@pytest.mark.slow
 def test_shared_and_batched_operands(axes, size):
     def batch(x, axis):
         return x[0] if axis is None else np.moveaxis(x, 0, axis)

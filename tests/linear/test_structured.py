@@ -64,7 +64,8 @@ def _second_derivative_of_vmap(loss):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.slow
 def test_values_and_derivatives(name, order):
     """The operators take the dtypes in turn, and another for the second order."""
     dtype = DTYPES[(list(CASES).index(name) + order - 1) % len(DTYPES)]

@@ -13,6 +13,8 @@ import optsolve as ox
 from optsolve._methods.method import Solver
 from tests.gpu import assert_fit_for_a_gpu
 
+pytestmark = pytest.mark.slow
+
 
 def residual(y, p):
     """Its root is a = p, b = (p / 2, sqrt p)."""
@@ -127,7 +129,6 @@ ON_DEVICE = [c for c in SYSTEMS + SCALARS if not isinstance(c[0], ox.External)]
 
 
 @pytest.mark.parametrize(("solver", "problem"), ON_DEVICE, ids=name)
-@pytest.mark.slow
 def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem):
     """By default a GPU rounds the factors of a float32 product to ten bits."""
     entry, fn = problem
@@ -146,7 +147,6 @@ def test_it_lowers_for_a_gpu_at_full_precision_with_no_callback(solver, problem)
 @pytest.mark.parametrize(
     "solver", [s for s, _ in SYSTEMS + SCALARS if not isinstance(s, ox.SQP)], ids=name
 )
-@pytest.mark.slow
 def test_an_equation_with_no_root_fails_early(solver):
     if isinstance(solver, ox.External):
         solver = ox.External(lambda y0, _: 0.0)

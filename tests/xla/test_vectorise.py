@@ -11,6 +11,8 @@ from optsolve._jax.packing import packed
 from optsolve._xla.kernel import with_native_loops
 from optsolve._xla.unrolling import ROLLABLE, rolled
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 # Short, rollable, folded with and without a remainder, and by either axis.
 SHAPES = [(7,), (12,), (33,), (64,), (301,), (3, 13), (45, 2), (11, 11)]
