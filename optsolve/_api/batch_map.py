@@ -186,15 +186,13 @@ def _mapped(
     return rebuild(outputs[:count]), pending
 
 
-def _like(x: Any, *leading: int) -> jax.ShapeDtypeStruct:
-    """The type of one item of `x`, or of so many."""
+def _item_type(x: Any) -> jax.ShapeDtypeStruct:
     aval = jax.typeof(x)
-    shape = (*leading, *aval.shape[1:])
-    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)
 
 
 def _call_once(f: Callable[[PyTree], PyTree], xs: PyTree, *_: Any) -> PyTree:
-    return f(jax.tree.map(lambda x: lax.full_like(_like(x), 0), xs))
+    return f(jax.tree.map(lambda x: lax.full_like(_item_type(x), 0), xs))
 
 
 _compiled = compiled(_mapped, uses=_call_once)
@@ -210,9 +208,8 @@ def _suits_threads(f: Staged, xs: PyTree) -> bool:
 
 
 def _on_threads(
-    f: Staged, xs: PyTree, chunk_size: int, progress: bool
+    f: Staged, xs: PyTree, size: int, chunk_size: int, progress: bool
 ) -> tuple[PyTree, Pending]:
-    size = _checked_items(xs)
     step = threads.part_size(size, chunk_size // threads.cores())
     part = jax.tree.map(lambda x: np.asarray(x)[:step], xs)
     program = _compiled.ahead_of_time(f, part, None, step, False)
@@ -329,11 +326,13 @@ def batch_map(
 
     def run(staged: Staged) -> tuple[PyTree, Pending]:
         if _suits_threads(staged, xs):
-            return _on_threads(staged, xs, chunk_size, bool(progress))
+            return _on_threads(staged, xs, size, chunk_size, bool(progress))
         return _compiled.staged(staged, xs, None, chunk_size, bool(progress))
 
     outputs, pending = with_stand_in(
-        lambda: stage(f, (jax.tree.map(_like, xs),), f) if devices is None else None,
+        lambda: (
+            stage(f, (jax.tree.map(_item_type, xs),), f) if devices is None else None
+        ),
         run,
         partial(_compiled, f, xs, devices, chunk_size, bool(progress)),
     )

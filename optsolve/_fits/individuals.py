@@ -100,7 +100,7 @@ def without_any_gaps(data: Data) -> Data:
     return dataclasses.replace(filled, model=data.model)
 
 
-def _call_first(data: Data, params: PyTree, density: Any) -> PyTree:
+def _first_outputs(data: Data, params: PyTree, density: Any) -> PyTree:
     one = individual(data, 0)
     mean = jax.tree.unflatten(jax.tree.structure(one.y), predict(one, params))
     return mean, density(one.y, mean, one.x, params) if callable(density) else None
@@ -110,14 +110,14 @@ def with_float_data(data: Data, params: PyTree, density: Any = None) -> Data:
     """With floats for the integers that the model or its `density` computes with."""
 
     def use(data: Data) -> None:
-        _call_first(data, params, density)
+        _first_outputs(data, params, density)
 
     return with_floats(use, data)
 
 
 def call_first(data: Data, params: PyTree, density: Any = None) -> PyTree:
     """The model and its `density`, called once for the first individual."""
-    return _call_first(with_float_data(data, params, density), params, density)
+    return _first_outputs(with_float_data(data, params, density), params, density)
 
 
 def call_model(statement: Statement, density: Any = None, *_: Any) -> PyTree:

@@ -158,7 +158,7 @@ def _fit(
     inference: Inference, statement: Statement, settings: Settings
 ) -> tuple[Fit, Any]:
     log_likelihood, data = statement.args
-    own = dataclasses.replace(statement, fn=log_likelihood, args=data, kind="root")
+    own = dataclasses.replace(statement, fn=log_likelihood, args=data)
 
     def run(staged: Staged) -> tuple[Fit, Any]:
         given = dataclasses.replace(statement, args=(staged, arrays_of(data)))
