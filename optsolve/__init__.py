@@ -14,6 +14,7 @@ from optsolve._fits.fit import Fit
 from optsolve._fits.global_fit import global_fit
 from optsolve._fits.group import group
 from optsolve._fits.likelihood_fit import likelihood_fit
+from optsolve._fits.mixed.effects import Spread
 from optsolve._fits.mixed.fit import MixedFit
 from optsolve._fits.mixed.mixed_fit import mixed_fit
 from optsolve._fits.summary import summary
@@ -112,6 +113,7 @@ __all__ = [
     "Solution",
     "Sparse",
     "SparseLU",
+    "Spread",
     "TrustRegionNewton",
     "batch_map",
     "compat",

@@ -180,6 +180,14 @@ def check_concrete(solution: Any, caller: str) -> None:
         )
 
 
+def check_single(solution: "Solution", argument: str) -> None:
+    if shape := np.shape(to_code(solution.result)):
+        raise ValueError(
+            f"`{argument}` is a batch of shape {shape}. Pick one, as in "
+            f"`{argument}[0]`, or call this under `jax.vmap`."
+        )
+
+
 def _distinct(names: Iterable[str]) -> list[str]:
     """Parameters `k` and `k_lower` would otherwise give two columns one name."""
     taken: dict[str, None] = {}

@@ -39,7 +39,7 @@ def test_any_size_gives_what_vmap_gives(size):
     jax.tree.map(np.testing.assert_array_equal, found, jax.vmap(f)(xs))
 
 
-def test_failures_are_counted_once_where_parts_overlap():
+def test_failures_are_counted_once_where_the_last_part_is_padded():
     xs = np.arange(1.0, 19)
     assert_allclose(ox.batch_map(square_root, xs).value, xs**0.5)
     xs[[15, 17]] = np.nan

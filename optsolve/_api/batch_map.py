@@ -19,10 +19,10 @@ from jaxtyping import Array, PyTree
 
 from optsolve._api import threads
 from optsolve._api.arrays import as_arrays
-from optsolve._api.compilation import Staged, compiled, stage, with_stand_in
+from optsolve._api.compilation import Staged, compiled, is_eager, stage, with_stand_in
 from optsolve._batching.errors import check_p
-from optsolve._driver.reporting import ProgressBar
-from optsolve._jax.closure import is_tracer, trace
+from optsolve._driver.reporting import ProgressBar, announcing
+from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import evaluate
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**14, 2**16
@@ -160,10 +160,10 @@ def _ticker(mesh: AnyMesh | None, size: int) -> Callable[[Array, int], None]:
 
 def _mapped(
     f: Callable[[PyTree], PyTree],
-    xs: PyTree,
     mesh: AnyMesh | None,
     chunk_size: int,
     progress: bool,
+    xs: PyTree,
 ) -> tuple[PyTree, Pending]:
     leaves, treedef = jax.tree.flatten(xs)
     tick = _ticker(mesh, len(leaves[0])) if progress else None
@@ -191,8 +191,8 @@ def _item_type(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)
 
 
-def _call_once(f: Callable[[PyTree], PyTree], xs: PyTree, *_: Any) -> PyTree:
-    return f(jax.tree.map(lambda x: lax.full_like(_item_type(x), 0), xs))
+def _call_once(f: Callable[[PyTree], PyTree], *rest: Any) -> PyTree:
+    return f(jax.tree.map(lambda x: lax.full_like(_item_type(x), 0), rest[-1]))
 
 
 _compiled = compiled(_mapped, uses=_call_once)
@@ -202,9 +202,7 @@ def _suits_threads(f: Staged, xs: PyTree) -> bool:
     """Whether the call is eager, on a CPU, and of arrays that NumPy can hold."""
     jaxpr = _returning_checks(f.program.jaxpr)[0]
     plain = all(isinstance(x.dtype, np.dtype) for x in jaxpr.in_avals + jaxpr.out_avals)
-    # The operation is for `jit`, which traces even what has no traced operand.
-    eager = not any(map(is_tracer, jax.tree.leaves((f, xs, jnp.zeros(())))))
-    return eager and plain and not jaxpr.effects and jax.default_backend() == "cpu"
+    return is_eager((f, xs)) and plain and not jaxpr.effects
 
 
 def _on_threads(
@@ -212,8 +210,7 @@ def _on_threads(
 ) -> tuple[PyTree, Pending]:
     step = threads.part_size(size, chunk_size // threads.cores())
     part = jax.tree.map(lambda x: np.asarray(x)[:step], xs)
-    program = _compiled.ahead_of_time(f, part, None, step, False)
-    run = lambda part: program(f, part, None, step, False)
+    run = _compiled.ahead_of_time(f, None, step, False, part)
     done = _SharedBar(size).advance if progress else lambda _: None
     outputs, pending = threads.on_threads(run, xs, step, done)
     arrays, rest = eqx.partition(outputs, eqx.is_array)
@@ -230,7 +227,7 @@ def _checked(outputs: PyTree, pending: Pending) -> PyTree:
 def map_in_trace(f: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
     """`batch_map`, for our own functions inside a compiled program."""
     mesh = _checked_mesh(None, xs)
-    return _checked(*_mapped(f, xs, mesh, _checked_chunk_size(None, mesh), False))
+    return _checked(*_mapped(f, mesh, _checked_chunk_size(None, mesh), False, xs))
 
 
 def _checked_items(xs: PyTree) -> int:
@@ -303,7 +300,7 @@ def batch_map(
     raises at once, and counts within its chunk.
 
     On several devices, Diffrax's default adjoint cannot be run in reverse. A fit of up
-    to eight parameters over it uses forward mode, and works, as does its gradient in a
+    to 20 parameters over it uses forward mode, and works, as does its gradient in a
     few shared inputs. Otherwise use `DirectAdjoint`.
 
     Args:
@@ -327,14 +324,14 @@ def batch_map(
     def run(staged: Staged) -> tuple[PyTree, Pending]:
         if _suits_threads(staged, xs):
             return _on_threads(staged, xs, size, chunk_size, bool(progress))
-        return _compiled.staged(staged, xs, None, chunk_size, bool(progress))
+        return _compiled.staged(staged, None, chunk_size, bool(progress), xs)
 
-    outputs, pending = with_stand_in(
-        lambda: (
-            stage(f, (jax.tree.map(_item_type, xs),), f) if devices is None else None
-        ),
-        run,
-        partial(_compiled, f, xs, devices, chunk_size, bool(progress)),
-    )
+    staged = lambda: stage(f, (jax.tree.map(_item_type, xs),), f)
+    with announcing(bool(progress)):
+        outputs, pending = with_stand_in(
+            lambda: staged() if devices is None else None,
+            run,
+            partial(_compiled, f, devices, chunk_size, bool(progress), xs),
+        )
     # Outside the `jit`, so that an eager call raises an ordinary exception.
     return _checked(outputs, pending)

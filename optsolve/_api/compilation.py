@@ -20,6 +20,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from optsolve._batching.control import any_lane
+from optsolve._batching.held import held
 from optsolve._jax.canonical import digest, fingerprint, with_constants_as_inputs
 from optsolve._jax.closure import is_tracer
 from optsolve._jax.jaxprs import evaluate
@@ -129,22 +131,42 @@ def _meaning(uses: Callable[..., Any], args: tuple[Any, ...]) -> Hashable | None
         return None
 
 
+def is_eager(tree: PyTree) -> bool:
+    """Whether a call with these arguments runs at once, on one device of this CPU."""
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    if any(map(is_tracer, arrays)):
+        return False
+    local = all(len(x.sharding.device_set) == 1 for x in arrays)
+    unmeshed = jax.sharding.get_abstract_mesh().empty
+    # The operation is for `jit`, which traces even what has no traced operand.
+    plain = local and unmeshed and not is_tracer(any_lane(np.True_))
+    return plain and jax.default_backend() == "cpu"
+
+
 class compiled:
     """`equinox.filter_jit`, for a function whose arguments hold the user's functions.
 
-    `uses` takes the same arguments, and calls each of those once.
+    `uses` takes the same arguments, and calls each of those once. Only `staged` does
+    without it. If `in_parts`, an eager call is `held`.
     """
 
-    def __init__(self, function: Callable[..., Any], uses: Callable[..., Any]):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        uses: Any,
+        in_parts: bool = False,
+    ):
         def flat(_: Hashable, rest: _Rest, *arrays: Any) -> tuple[list[Any], _Rest]:
             return _split(function(*rest.combine(arrays)))
 
         flat.__name__ = function.__name__
-        self._flat, self._uses = flat, uses
+        self._flat, self._uses, self._in_parts = flat, uses, in_parts
         self._jitted = jax.jit(flat, static_argnums=0)
 
     def _run(self, jitted: Any, meaning: Hashable, args: tuple[Any, ...]) -> Any:
         arrays, rest = _split(args)
+        if self._in_parts and is_eager(arrays):
+            jitted = partial(_run_in_parts, jitted)
         outputs, rest = jitted(meaning, rest, *arrays)
         return rest.combine(outputs)
 
@@ -157,25 +179,50 @@ class compiled:
         """The same, for arguments whose functions are all `Staged`."""
         return self._run(self._jitted, None, args)
 
-    def ahead_of_time(self, *args: Any) -> Callable[..., Any]:
-        """`staged` for arguments like these, which any thread may call."""
+    def with_last(self, *last: Any) -> Callable[[Any, Any, bool], Any]:
+        """A function of the first two arguments, and of whether they are `staged`."""
+        return lambda a, b, staged: (self.staged if staged else self)(a, b, *last)
+
+    def ahead_of_time(self, *args: Any) -> Callable[[Any], Any]:
+        """`staged` as a function of its last argument, which any thread may call."""
         arrays, rest = _split(args)
         program = self._jitted.lower(None, rest, *arrays).compile()
-        return lambda *args: self._run(lambda _, *xs: program(*xs), None, args)
+        fixed = jax.device_put(_split(args[:-1])[0])
+
+        def run(last: Any) -> Any:
+            outputs, others = program(rest, *fixed, *_split(last)[0])
+            return others.combine(outputs)
+
+        return run
+
+
+_parts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _run_in_parts(jitted: Any, meaning: Hashable, rest: _Rest, *arrays: Any) -> Any:
+    arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
+    traced = jitted.trace(meaning, rest, *arrays)
+    if (jaxpr := traced.jaxpr) not in _parts:
+        _parts[jaxpr] = held(jaxpr), traced.out_info[1]
+    run, others = _parts[jaxpr]
+    return run(*arrays), others
 
 
 def with_stand_in(
-    make: Callable[[], Staged | None],
-    run: Callable[[Staged], Any],
+    make: Callable[[], PyTree],
+    run: Callable[[PyTree], Any],
     otherwise: Callable[[], Any],
 ) -> Any:
-    """`run(make())` if a trace can stand in for the function, else `otherwise()`."""
+    """`run(make())` if traces can stand in for the functions, else `otherwise()`."""
     staged = None
     # Under a mesh, the solve chooses the types that it gives the function.
     if jax.sharding.get_abstract_mesh().empty:
         with contextlib.suppress(Exception):  # `otherwise` will say what is wrong
             staged = make()
-    if staged is not None and all(isinstance(x, _ARRAYS) for x in staged.constants):
+    is_staged = lambda x: isinstance(x, Staged)
+    functions = filter(is_staged, jax.tree.leaves(staged, is_staged))
+    constants = (x for function in functions for x in function.constants)
+    if staged is not None and all(isinstance(x, _ARRAYS) for x in constants):
         # The second is from a derivative rule that closes over an argument.
         with contextlib.suppress(_OtherTypesError, jax.errors.UnexpectedTracerError):
             return run(staged)

@@ -20,6 +20,7 @@ from optsolve._api.multistart import with_checked_starts
 from optsolve._api.solve import ENTRY_POINTS, Settings, solve
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._driver.reporting import announcing
 from optsolve._methods.external import External
 from optsolve._methods.method import Solver
 from optsolve._problem.optimality import Kind
@@ -81,7 +82,7 @@ def prepare(
     return statement, Settings(solver, adjoint, merged.resume, max_steps, *flags)
 
 
-@partial(compiled, uses=call_all)
+@partial(compiled, uses=call_all, in_parts=True)
 def _compiled(statement: Statement, settings: Settings) -> tuple[Solution, Any]:
     solution = solve(statement, settings)
     entry = ENTRY_POINTS[statement.kind]
@@ -97,17 +98,18 @@ def can_stage(statement: Statement, settings: Settings) -> bool:
 
 def _run(kind: Kind, **arguments: Any) -> Solution:
     statement, settings = prepare(kind, **arguments)
-    statement = settled(statement)
 
     def run(fn: Staged) -> tuple[Solution, Any]:
         given = dataclasses.replace(statement, fn=fn, args=arrays_of(statement.args))
         return _compiled.staged(given, settings)
 
-    solution, left = with_stand_in(
-        lambda: staged_fn(statement) if can_stage(statement, settings) else None,
-        run,
-        partial(_compiled, statement, settings),
-    )
+    with announcing(settings.progress):
+        statement = settled(statement)
+        solution, left = with_stand_in(
+            lambda: staged_fn(statement) if can_stage(statement, settings) else None,
+            run,
+            partial(_compiled, statement, settings),
+        )
     # Outside the `jit`, so that an eager call raises an ordinary exception.
     if settings.throw:
         raise_on_failure(solution, ENTRY_POINTS[kind], left)

@@ -12,7 +12,7 @@ from optsolve._batching.errors import Describe, raise_if
 from optsolve._driver.run import NO_CULPRIT, State
 from optsolve._jax.closure import is_tracer
 from optsolve._linear.vectors import largest
-from optsolve._problem.layout import is_complex
+from optsolve._problem.layout import is_complex, widest_real
 from optsolve._solution import (
     RESULT_NAMES,
     RESULTS,
@@ -21,6 +21,8 @@ from optsolve._solution import (
     from_code,
     to_code,
 )
+
+_MAY_BE_ROUNDING = "stalled", "nonlinear_divergence", "nonlinear_max_steps_reached"
 
 
 def _culprit(unknowns: tuple[tuple[str, int], ...], output: int, unknown: int) -> str:
@@ -38,12 +40,25 @@ def _culprit(unknowns: tuple[tuple[str, int], ...], output: int, unknown: int) -
     )
 
 
+def advice(code: Any, like: Any, message: str | None = None) -> str:
+    """The result's message, or this one. `like` has the precision of the solve."""
+    message = message or RESULTS[from_code(np.asarray(code))]
+    narrow = like is not None and like.dtype != np.float64
+    if not narrow or RESULT_NAMES[int(code)] not in _MAY_BE_ROUNDING:
+        return message
+    return (
+        f"{message} Float32 may be too coarse, as where a covariate is far from zero: "
+        'centre it, or begin with `jax.config.update("jax_enable_x64", True)`.'
+    )
+
+
 @cache  # one object for each, so that JAX can cache programs that contain it
-def _describer(entry: str, unknowns: tuple[tuple[str, int], ...]) -> Describe:
+def _describer(
+    entry: str, measure: str, unknowns: tuple[tuple[str, int], ...]
+) -> Describe:
     def describe(
         code: Any, steps: Any, output: Any, unknown: Any, size: Any = None
     ) -> str:
-        measure = _MEASURES.get(entry, "largest residual")
         seen = (
             ""
             if size is None
@@ -52,7 +67,7 @@ def _describer(entry: str, unknowns: tuple[tuple[str, int], ...]) -> Describe:
         return (
             f"`{entry}` ended with `RESULTS.{RESULT_NAMES[int(code)]}`{seen}. "
             f"{_culprit(unknowns, int(output), int(unknown))}"
-            f"{RESULTS[from_code(np.asarray(code))]}"
+            f"{advice(code, size)}"
         )
 
     return describe
@@ -60,14 +75,15 @@ def _describer(entry: str, unknowns: tuple[tuple[str, int], ...]) -> Describe:
 
 _MEASURES = {
     "minimise": "objective",
-    "likelihood_fit": "minus the log likelihood",
     "quadratic_program": "objective",
     "fixed_point": "largest change",
     "linear_solve": "",
 }
 
 
-def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
+def raise_on_failure(
+    solution: Solution, entry: str, left: Any = None, measure: str | None = None
+) -> None:
     """`left` is the objective, or the residual that should have been small."""
     code = to_code(solution.result)
     if not is_tracer(code) and code.ndim == 0 and np.asarray(code) == SUCCESS:
@@ -86,7 +102,8 @@ def raise_on_failure(solution: Solution, entry: str, left: Any = None) -> None:
     details = [code, solution.stats["num_steps"], *culprit] + (
         [] if left is None else [left]
     )
-    raise_if(code != SUCCESS, _describer(entry, unknowns), *details)
+    measure = measure or _MEASURES.get(entry, "largest residual")
+    raise_if(code != SUCCESS, _describer(entry, measure, unknowns), *details)
 
 
 def what_is_left(solution: Solution, entry: str) -> Any:
@@ -106,4 +123,5 @@ def what_is_left(solution: Solution, entry: str) -> Any:
                 parts, jax.lax.stop_gradient(inexact(solution.value)), strict=True
             )
         ]
-    return jnp.array([largest(x).astype(np.float32) for x in parts]).max(initial=0)
+    dtype = widest_real(*(x.dtype for x in parts))
+    return jnp.array([largest(x).astype(dtype) for x in parts], dtype).max(initial=0)

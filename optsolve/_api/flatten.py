@@ -22,6 +22,7 @@ from optsolve._api.unknowns import (
     unwrap_array,
     with_precision,
 )
+from optsolve._batching.held import USERS
 from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._jax.modes import forward_variant
@@ -93,7 +94,8 @@ class Statement:
     def call(self, unknowns: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         """What is solved for, `fun` and `aux`."""
         try:
-            out = self.fn(self.whole(unknowns), self.args)
+            with jax.named_scope(USERS):
+                out = self.fn(self.whole(unknowns), self.args)
         except (TypeError, IndexError, ValueError) as error:
             _explain_if_untraceable(error, self.args)
             raise

@@ -21,9 +21,9 @@ from optsolve._derivatives.attach import attach_derivative, is_inexact
 from optsolve._derivatives.implicit import implicit_rule
 from optsolve._derivatives.plan import plan_for
 from optsolve._derivatives.unrolled import unrolled_rule
-from optsolve._driver.loop import OUT_OF_STEPS, Observer, drive
+from optsolve._driver.loop import Observer, drive
 from optsolve._driver.reporting import ProgressBar, print_step
-from optsolve._driver.run import NO_CULPRIT, Answer, Finished, State
+from optsolve._driver.run import NO_CULPRIT, OUT_OF_STEPS, Answer, Finished, State
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import Vector, all_finite, count
 from optsolve._methods.auto import unwrapped

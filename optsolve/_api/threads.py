@@ -48,33 +48,42 @@ def with_callbacks_in_turn(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return rewrite(closed, locked)
 
 
+def part_of(xs: PyTree, start: int, step: int) -> PyTree:
+    """So many items of NumPy arrays. Copies of the last make up for any that lack."""
+
+    def cut(x: np.ndarray) -> np.ndarray:
+        short = start + step - len(x)
+        own = x[start : start + step]
+        return own if short <= 0 else np.concatenate([own, x[-1:].repeat(short, 0)])
+
+    return jax.tree.map(cut, xs)
+
+
 def on_threads(
-    run: Callable[[PyTree], PyTree], xs: PyTree, step: int, done: Callable[[int], None]
+    run: Callable[[PyTree], PyTree],
+    xs: PyTree,
+    step: int,
+    done: Callable[[int], None] = lambda _: None,
 ) -> PyTree:
     """The NumPy result for all `xs`, by a function that takes `step` of them."""
     xs, wide = jax.tree.map(np.asarray, xs), jax.enable_x64.value
     size = len(jax.tree.leaves(xs)[0])
     is_array = lambda x: isinstance(x, jax.Array)
 
-    def run_part(start: int) -> tuple[slice, PyTree]:
-        # An uneven last part overlaps the one before it.
-        lanes = slice(min(start, size - step), start + step)
+    def run_part(start: int) -> PyTree:
         with jax.enable_x64(wide):  # a new thread has only the global setting
-            found = run(jax.tree.map(lambda x: x[lanes], xs))
-        return lanes, jax.block_until_ready(found)
+            return jax.block_until_ready(run(part_of(xs, start, step)))
 
     def empty(x: Any) -> Any:
         return np.empty((size, *x.shape[1:]), x.dtype) if is_array(x) else x
 
     starts, whole, treedef = range(0, size, step), [], None
     with ThreadPoolExecutor(cores()) as pool:
-        for start, (lanes, part) in zip(
-            starts, pool.map(run_part, starts), strict=True
-        ):
+        for start, part in zip(starts, pool.map(run_part, starts), strict=True):
             leaves, treedef = jax.tree.flatten(part)
-            whole = whole or list(map(empty, leaves))
+            whole, real = whole or list(map(empty, leaves)), min(step, size - start)
             for output, x in zip(whole, leaves, strict=True):
                 if is_array(x):
-                    output[lanes] = x
-            done(min(step, size - start))
+                    output[start : start + real] = np.asarray(x)[:real]
+            done(real)
     return jax.tree.unflatten(treedef, whole)

@@ -1,8 +1,8 @@
-"""Whether a point maximises a likelihood whose evaluation holds solves of its own.
+"""Whether a point maximises a likelihood, given a model of its curvature.
 
-Those leave more noise in the gradient than a probe for curvature could stand. But the
-Hessian is at hand, and the Newton decrement is the squared error in standard errors.
-The one probe is evaluated afresh, in case the warm starts had led onto a lesser peak.
+Solves inside an evaluation leave more noise in the gradient than a probe for curvature
+could stand. But the Newton decrement is half the squared error in standard errors. The
+one probe is evaluated afresh, in case warm starts had led onto a lesser peak.
 """
 
 from typing import Any
@@ -10,32 +10,38 @@ from typing import Any
 import jax.numpy as jnp
 
 from optsolve._certificate.findings import STALLED, Candidate, Examiner, Findings, Probe
+from optsolve._linear.vectors import Vector
+from optsolve._models.model import UNIMPORTANT, without_zeros
+from optsolve._models.scoring import ScoringModel
+from optsolve._problem.differences import Curvature
 from optsolve._solution import RESULTS, to_code
 
-_NEGLIGIBLE = 0.005  # the decrease over a tenth of a standard error
+_NEGLIGIBLE = UNIMPORTANT**2 / 2  # a decrease
 # A correction is small beside these shares of the unknown or its least standard error.
-_OF_SIZE, _OF_ERROR = 0.01, 0.1
+_OF_SIZE, _OF_ERROR = 0.01, UNIMPORTANT
 
 
 class MaximumLikelihood(Examiner):
+    def blank(self, y: Vector) -> Any:
+        keeps = isinstance(self.model, ScoringModel) and self.model.differences
+        return Curvature.blank(y) if keeps else None
+
     def examine(
         self, candidate: Candidate, probe: Probe, memory: Any
     ) -> tuple[Findings, Any]:
         here, model = candidate.here, self.quadratic
         # As a parameter runs away, its standard error outgrows the steps that it takes.
-        small = jnp.maximum(_OF_SIZE * jnp.abs(here.y), _OF_ERROR / here.data.scale)
-        settled, flat = (
-            (jnp.abs(here.newton) <= small).all(),
-            here.decrement <= _NEGLIGIBLE,
+        small = jnp.maximum(
+            _OF_SIZE * jnp.abs(here.y), _OF_ERROR / without_zeros(here.lengths)
         )
-        gain = here.merit - probe.seen.value[0]
+        settled = (jnp.abs(here.newton) <= small).all()
+        flat, gain = here.decrement <= _NEGLIGIBLE, here.merit - probe.seen.value[0]
         findings = Findings(
-            here.y + jnp.where(settled, here.newton, 0),
+            here.y,
             done=(probe.count > 0) | ~(settled & flat),
             accurate=settled & (model.error(self.tolerance, here, here.newton) <= 1),
             at_floor=settled & flat,
-            improvable=(probe.count > 0)
-            & (gain > 4 * _NEGLIGIBLE + model.rounding(here)),
+            improvable=(probe.count > 0) & (gain > _NEGLIGIBLE + model.rounding(here)),
             failure=jnp.where(flat, to_code(RESULTS.nonlinear_divergence), STALLED),
         )
-        return findings, memory
+        return findings, memory and probe.seen.curvature

@@ -20,8 +20,8 @@ from optsolve._certificate.modelled import ModelledMinimum
 from optsolve._certificate.roots import FixedPoint, Root, vanishes, widest_changes
 from optsolve._linear.vectors import Flag, Vector
 from optsolve._models.constrained import Constrained
-from optsolve._models.hessian import LikelihoodModel
 from optsolve._models.model import Model, Quadratic, Residual, Slope, Unverified
+from optsolve._models.scoring import OfLikelihood
 from optsolve._problem.tolerance import Tolerance
 from optsolve._solution import SUCCESS
 
@@ -69,7 +69,7 @@ def examiner_for(model: Model, tolerance: Tolerance) -> Examiner:
         return _Vouched(model, tolerance)
     if isinstance(model, Constrained):
         return ConstrainedMinimum(model, tolerance)
-    if isinstance(model, LikelihoodModel):
+    if isinstance(model, OfLikelihood):
         return MaximumLikelihood(model, tolerance)
     if problem.seeks_zero and model.of_residuals:
         iterated = problem.kind == "fixed_point" and isinstance(model, Residual)

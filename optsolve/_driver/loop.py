@@ -23,6 +23,7 @@ from optsolve._batching.control import (
     when,
     while_loop,
 )
+from optsolve._batching.held import static_if_held
 from optsolve._certificate.findings import Candidate, Examiner, Probe
 from optsolve._certificate.verdict import SUCCESS_AT_KINK, examiner_for
 from optsolve._driver.checkpointed import checkpointed_loop
@@ -53,6 +54,7 @@ from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Flag,
     Scalar,
+    Vector,
     all_finite,
     bump,
     count,
@@ -68,37 +70,41 @@ from optsolve._methods.method import (
     Turn,
     model_of,
 )
-from optsolve._models.model import Local
-from optsolve._problem.problem import Evaluation
-from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
+from optsolve._models.model import Local, Model
+from optsolve._problem.problem import Evaluation, Problem
+from optsolve._solution import RUNNING, History
 from optsolve._xla import once
 
-OUT_OF_STEPS = to_code(RESULTS.nonlinear_max_steps_reached)
 # A loop that is differentiated needs a limit on its passes, and probes are not steps.
 _PASSES_PER_STEP, _SPARE_PASSES = 8, 32
 
 Observer = Callable[[Int[Array, ""], Scalar], None]
 
 
-class _Loop(NamedTuple):
+class Loop(NamedTuple):
     context: Context
     stages: Stages
-    observe: Observer | None
+    observe: Observer | None = None
     unrecorded: Any = 0  # evaluations from before it was resumed
 
     def _examiner(self, method: Method) -> Examiner:
         return examiner_for(method.model(self.context.problem), self.context.tolerance)
 
     @property
-    def _derivative(self) -> str | None:
-        return self.stages.methods[0].model(self.context.problem).derivative
+    def _first_model(self) -> Model:
+        """It says what each evaluation comes with."""
+        return model_of(self.stages.methods[0], self.context)
 
     def _evaluate(self, run: Run) -> Evaluation:
         """The one place where a solve calls the user's function."""
-        problem, last = self.context.problem, run.answer
-        y = jnp.where(run.phase > 0, run.probe, run.trial)
-        afresh = (run.phase != SEEKING) & (run.steps >= 0)
-        at = lambda problem, y: problem.evaluate(y, self._derivative, last, afresh)
+        problem, y, last = self.context.problem, run.asked, run.answer
+
+        def at(problem: Problem, y: Vector) -> Evaluation:
+            model = model_of(
+                self.stages.methods[0], self.context._replace(problem=problem)
+            )
+            return model.evaluate(y, (run.phase > 0) & (run.code == RUNNING))
+
         if not self.context.unrolled:
             return at(problem, y)
         # Look first, so that no NaN enters the computation that is differentiated.
@@ -109,11 +115,11 @@ class _Loop(NamedTuple):
 
     def begin(self, refused: Any) -> Run:
         problem, y0 = self.context.problem, self.context.y0
-        blank = problem.blank(y0, self._derivative)
+        blank = self._first_model.blank(y0)
         starts = [method.start(self.context) for method in self.stages.methods]
 
         def slot(method: Method, start: tuple[Array, Any]) -> Slot:
-            shapes = jax.eval_shape(lambda: method.model(problem).at(blank))
+            shapes = jax.eval_shape(lambda: model_of(method, self.context).at(blank))
             here = jax.tree.map(lambda x: lax.full_like(x, 0), shapes)
             here = here._replace(y=y0, merit=here.merit + jnp.inf)
             return Slot(here, start[1], self._examiner(method).blank(y0))
@@ -149,7 +155,7 @@ class _Loop(NamedTuple):
     def _counted(self, run: Run, evaluations: Any, jacobians: Any) -> Run:
         """`jacobians` are those that did not come with an evaluation."""
         run = run._replace(jacobians=bump(run.jacobians, jacobians))
-        brought = evaluations if self._derivative else 0
+        brought = evaluations if self._first_model.derivative else 0
         return run._replace(
             evaluations=bump(run.evaluations, evaluations),
             jacobians=bump(run.jacobians, brought),
@@ -256,9 +262,14 @@ class _Loop(NamedTuple):
         probe = Probe(sought.phase - 1, seen, there and there[0])
         return when(ready, partial(self._certify, index, sought, probe), sought)
 
-    def advance(self, going: Callable[[Run], Flag], run: Run) -> Run:
-        """It leaves a solve that is not `going` as it is."""
-        seen, stage, active = self._evaluate(run), run.stage, going(run)
+    def advance(self, last: Any, run: Run) -> Run:
+        return self.told(run, self._evaluate(run), run.goes_on(last))
+
+    def told(self, run: Run, seen: Evaluation, active: Flag) -> Run:
+        """`run`, after the evaluation that it asked for, if it is `active`."""
+        if len(self.stages.stages) > 1:
+            run = run._replace(stage=static_if_held(run.stage))
+        stage = run.stage
         if len(self.stages.methods) == 1:
             return self._pass(0, run, seen, active)
         for index, method in enumerate(self.stages.methods):
@@ -272,11 +283,7 @@ class _Loop(NamedTuple):
         """Go on to the end, or for `max_steps` more steps."""
         last = None if max_steps is None else jnp.maximum(run.steps, 0) + max_steps
 
-        def going(run: Run) -> Flag:
-            go = run.code == RUNNING
-            return go if last is None else go & ((run.steps < last) | (run.phase > 0))
-
-        advance = partial(self.advance, going)
+        going, advance = lambda run: run.goes_on(last), partial(self.advance, last)
         if checkpoints := self.context.unrolled:
             assert max_steps is not None
             passes = _PASSES_PER_STEP * max_steps + _SPARE_PASSES
@@ -296,7 +303,7 @@ def drive(
     observe: Observer | None = None,
 ) -> Finished:
     """Run `stages` in turn, unless `refused` is already a result code."""
-    loop, y0 = _Loop(context, Stages(context, stages), observe), context.y0
+    loop, y0 = Loop(context, Stages(context, stages), observe), context.y0
     if resume is None or resume.run is None:
         run = loop.begin(refused)
     else:
@@ -307,19 +314,19 @@ def drive(
         unwritten = jnp.full(max_steps + (resume is None), np.nan, y0.dtype)
         run = run._replace(history=History(unwritten, unwritten))
     run = loop.finish(run, max_steps)
-    at_kink = run.code == SUCCESS_AT_KINK
-    code = jnp.where(run.code == RUNNING, OUT_OF_STEPS, run.code)
     y = jnp.where(all_finite(run.answer.value), run.answer.y, y0)
     (method, *others), slot = loop.stages.methods, run.slots[0]
+    model = method.model(context.problem)
+    curvature = None if others else model.curvature(slot.here, slot.probes)
     return Finished(
         run.answer._replace(y=y),
-        jnp.where(at_kink, SUCCESS, code),
-        at_kink,
+        run.result,
+        run.code == SUCCESS_AT_KINK,
         jnp.maximum(run.steps, 0),
         run.evaluations,
         run.jacobians,
         run.history,
-        State(packed(run._replace(history=None)), run.culprit),
+        State(packed(run._replace(history=None)), run.culprit, curvature),
         method.report(slot.state),
-        None if others else method.model(context.problem).exact_factors(slot.here),
+        None if others else model.exact_factors(slot.here),
     )

@@ -1,5 +1,7 @@
 """Showing a solve's progress on the host."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -24,16 +26,41 @@ def print_step(step: Int[Array, ""], objective: Scalar) -> None:
     jax.debug.print("Step {}: objective {}", step, objective)
 
 
+def _tqdm(**options: Any) -> Any:
+    return require("tqdm.auto", "progress", "`progress=True`").tqdm(**options)
+
+
+_notices: list[Any] = []
+
+
+def _withdraw_notices() -> None:
+    while _notices:
+        _notices.pop().close()
+
+
+@contextlib.contextmanager
+def announcing(progress: bool | None) -> Iterator[None]:
+    """Say at once that a call is compiling, until its bar opens."""
+    if not progress:
+        yield
+        return
+    _notices.append(_tqdm(bar_format="compiling", leave=False))
+    try:
+        yield
+    finally:
+        _withdraw_notices()
+
+
 class ProgressBar:
     """A tqdm bar that opens at the first tick, so one program can be run many times."""
 
     def __init__(self, unit: str, total: int | None = None):
-        self._open = lambda: tqdm(total=total, unit=unit)
-        tqdm = require("tqdm.auto", "progress", "`progress=True`").tqdm
+        self._open = lambda: _tqdm(total=total, unit=unit)
         self._bar: Any = None
 
     def advance(self, by: Any, objective: Any = None) -> None:
         if self._bar is None:
+            _withdraw_notices()
             self._bar = self._open()
         if objective is not None:
             self._bar.set_postfix(objective=float(objective), refresh=False)

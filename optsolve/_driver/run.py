@@ -7,19 +7,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from optsolve._certificate.verdict import SUCCESS_AT_KINK
 from optsolve._driver.progress import Progress
 from optsolve._jax.packing import Packed
 from optsolve._linear.lu import LUFactors
-from optsolve._linear.vectors import Vector, count, stack
+from optsolve._linear.vectors import Flag, Vector, count, stack
 from optsolve._models.model import Local
 from optsolve._problem.problem import Evaluation
-from optsolve._solution import History
+from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
 
 Code = Int[Array, ""]
 
 # What an evaluation is for: to start a method, or for its step. A positive phase counts
 # the certificate's probes.
 STARTING, SEEKING = np.int32(-1), np.int32(0)
+OUT_OF_STEPS = to_code(RESULTS.nonlinear_max_steps_reached)
 NO_CULPRIT = np.array([-1, -1], np.int32)
 
 
@@ -56,6 +58,22 @@ class Run(NamedTuple):
     culprit: Int[Array, " 2"]
     history: History | None
 
+    @property
+    def asked(self) -> Vector:
+        """The point to evaluate next."""
+        return jnp.where(self.phase > 0, self.probe, self.trial)
+
+    def goes_on(self, last_step: Any) -> Flag:
+        going = self.code == RUNNING
+        if last_step is None:
+            return going
+        return going & ((self.steps < last_step) | (self.phase > 0))
+
+    @property
+    def result(self) -> Code:
+        code = jnp.where(self.code == RUNNING, OUT_OF_STEPS, self.code)
+        return jnp.where(code == SUCCESS_AT_KINK, SUCCESS, code)
+
     def with_slot(self, index: int, **changes: Any) -> "Run":
         slots = list(self.slots)
         slots[index] = slots[index]._replace(**changes)
@@ -68,6 +86,7 @@ class State(NamedTuple):
     run: Packed[Run] | None
     # Apart from the run, so that raising an error keeps none of that alive.
     culprit: Int[Array, " 2"]
+    curvature: Any = None  # the model's at the answer, for a fit's errors
 
 
 class Finished(NamedTuple):

@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from optsolve._fits.gram import inverse_gram
-from optsolve._fits.hessian import Matrix, inverse_hessian
+from optsolve._fits.inverse import inverse_gram, inverse_hessian
 from optsolve._linear import kernels
+from optsolve._linear.qr import rank_tolerance
 from optsolve._linear.vectors import (
     Flag,
+    Matrix,
     Scalar,
     Vector,
     all_finite,
@@ -66,6 +67,13 @@ class Covariance(NamedTuple):
         influence = matmul(self.matrix, scores)
         return self._replace(matrix=matmul(influence, influence.T))
 
+    def sandwich_around(self, products: Matrix) -> "Covariance":
+        """The same, from the sum of the outer products of those gradients."""
+        moves = kernels.diagonal(self.matrix) != 0
+        units = self.units[:, None] * self.units[None]
+        products = jnp.where(_both(moves), products, 0) * units
+        return self._replace(matrix=matmul(matmul(self.matrix, products), self.matrix))
+
     def of(self, jacobian: Float[Array, "k n"]) -> "Covariance":
         """Of functions with this Jacobian in the parameters, by the delta method."""
         rows = jacobian * self.units[None]
@@ -108,15 +116,22 @@ def _assembled(
 
 
 def from_jacobian(
-    columns: Float[Array, "n m"], free: Directions, units: Vector | None = None
+    columns: Float[Array, "n m"],
+    free: Directions,
+    units: Vector | None = None,
+    rows: int = 0,
 ) -> Covariance:
     """`(J^T J)^-1`, from the columns of the residuals' Jacobian.
 
-    Times its `units`, a column's rounding is that of 1. By default so is its length.
+    Times its `units`, a column's rounding is that of 1. By default so is its length. If
+    the columns are those of a factor of `J`, that has so many `rows`.
     """
     columns = _along(free, columns)
     units = normaliser(norm(columns)) if units is None else units
-    found = inverse_gram(columns * units[:, None])
+    # A Jacobian carries the rounding of a whole model, not of one operation.
+    rounding = rank_tolerance(rows or columns.shape[1], columns.dtype)
+    noise = max(rounding, epsilon(columns.dtype) ** 0.75)
+    found = inverse_gram(noise, columns * units[:, None])
     return _assembled(found, units, all_finite(columns), free)
 
 
@@ -126,8 +141,12 @@ def from_hessian(
     y: Vector,
     free: Directions,
     held: Bool[Array, " n"],
+    error: Any = 0,
 ) -> tuple[Covariance, Flag]:
-    """The inverse of the cost's Hessian at `y`, and whether `y` is a saddle."""
+    """The inverse of the cost's Hessian at `y`, and whether `y` is a saddle.
+
+    `error` is that of the entries beside the diagonal, if it is more than rounding.
+    """
     hessian = _along(free, _along(free, (hessian + hessian.T) / 2).T)
     gradient = jnp.where(held, 0, _along(free, gradient[:, None])[:, 0])
     units = normaliser(jnp.sqrt(jnp.abs(kernels.diagonal(hessian))))
@@ -135,7 +154,7 @@ def from_hessian(
     # off, relative to its size. Half the digits are as far off as a success can be.
     size = norm((y if free is None else matvec(free, y)) / units)
     eps, off = epsilon(y.dtype), divide(norm(gradient * units), size)
-    noise = lax.stop_gradient(jnp.clip(8 * off, eps**0.75, 8 * eps**0.5))
+    noise = jnp.maximum(jnp.clip(8 * off, eps**0.75, 8 * eps**0.5), 2 * error)
     scaled = hessian * units[:, None] * units[None]
-    found, saddle = inverse_hessian(scaled, noise, held)
+    found, saddle = inverse_hessian(scaled, lax.stop_gradient(noise), held)
     return _assembled(found, units, all_finite(hessian) & ~saddle, free), saddle

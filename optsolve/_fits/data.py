@@ -20,17 +20,42 @@ from optsolve._linear.vectors import epsilon
 
 Model = Callable[[Any, Any], Any]
 
+_FLAGS = {  # where each is true, and how to make one
+    "mask": ("is observed", "~np.isnan(y)"),
+    "below": ("is a limit that the value lies below", "y <= limit"),
+    "above": ("is a limit that the value lies above", "y >= limit"),
+}
+
 
 class Data(eqx.Module):
-    """`sigma` and `mask` have an array for each leaf of `y`, which broadcasts to it."""
+    """A list has an array for each leaf of `y`, which broadcasts to it."""
 
     model: Model
     x: PyTree
     y: PyTree
-    sigma: list[Array] | None
-    mask: list[Array] | None
-    covariance: Array | None = None  # of the noise, in place of `sigma`
-    factor: Array | None = None  # its Cholesky factor, once the gaps are out
+    sigma: list[Array] | None = None
+    mask: list[Array] | None = None
+    below: list[Array] | None = None
+    above: list[Array] | None = None  # given if `below` is
+    # In place of `sigma`: the noise's covariance, and once the gaps are out its Cholesky
+    # factor; the user's `sigma(predicted, x, params)`; or a log density of their own.
+    covariance: Array | None = None
+    factor: Array | None = None
+    sigma_of: Callable[..., Any] | None = None
+    density: Callable[..., Any] | None = None
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        return {"model": self.model, "sigma_of": self.sigma_of, "density": self.density}
+
+    @property
+    def lists(self) -> dict[str, list[Array]]:
+        found = {x: getattr(self, x) for x in ("sigma", "mask", "below", "above")}
+        return {name: x for name, x in found.items() if x is not None}
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.sigma_of is None and self.below is None
 
 
 def _takes_star_params(model: Model) -> bool:
@@ -132,7 +157,7 @@ def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in sizes)
 
 
-def _for_each_leaf(given: PyTree, y: PyTree, argument: str, default: Any) -> list[Any]:
+def for_each_leaf(given: PyTree, y: PyTree, argument: str, default: Any) -> list[Any]:
     leaves, treedef = jax.tree.flatten(y)
     if type(given) in (list, tuple) and type(y) in (list, tuple):
         given = type(y)(given)
@@ -160,13 +185,34 @@ def _for_each_leaf(given: PyTree, y: PyTree, argument: str, default: Any) -> lis
     return parts
 
 
-def _check_mask(mask: list[Any]) -> None:
-    for part in mask:
+def _flags(given: PyTree, y: PyTree, argument: str, default: bool) -> list[Any]:
+    unmasked = lambda x: x.filled(False) if np.ma.isMaskedArray(x) else x
+    parts = for_each_leaf(jax.tree.map(unmasked, given), y, argument, default)
+    meaning, example = _FLAGS[argument]
+    for part in parts:
         if part.dtype != bool:
             raise TypeError(
-                "`mask` must be boolean, true where `y` is observed, but has dtype "
-                f"{part.dtype}. Try `mask=~jnp.isnan(y)`."
+                f"`{argument}` must be boolean, true where `y` {meaning}, but has "
+                f"dtype {part.dtype}. Try `{argument}={example}`."
             )
+    return parts
+
+
+def _censoring(below: PyTree, above: PyTree, y: PyTree) -> dict[str, list[Any]]:
+    if below is None and above is None:
+        return {}
+    sides = {"below": below, "above": above}
+    found = {
+        name: _flags(False if given is None else given, y, name, False)
+        for name, given in sides.items()
+    }
+    pairs = [x for x in zip(*found.values(), strict=True) if not any(map(is_tracer, x))]
+    if any(np.logical_and(*pair).any() for pair in pairs):
+        raise ValueError(
+            "`below` and `above` are both true for one observation. Its entry of `y` "
+            "is one limit, so mark one side."
+        )
+    return found
 
 
 def _check_sigma(sigma: list[Any], mask: list[Any] | None) -> None:
@@ -213,10 +259,6 @@ def _covariance_matrix(sigma: PyTree, y: PyTree, mask: list[Any] | None) -> Any:
     return _observation(matrix)
 
 
-def _false_if_masked(mask: Any) -> Any:
-    return mask.filled(False) if np.ma.isMaskedArray(mask) else mask
-
-
 def _masked_entries(x: PyTree, y: PyTree, sigma: PyTree) -> list[np.ndarray]:
     """For each leaf of `y`, what NumPy's masked arrays leave out of it."""
     leaves = jax.tree.leaves(y, is_leaf=_spells_array)
@@ -231,25 +273,48 @@ def _masked_entries(x: PyTree, y: PyTree, sigma: PyTree) -> list[np.ndarray]:
     return list(map(hidden, leaves))
 
 
+def _noise_fields(sigma: PyTree, y: PyTree, mask: list[Any] | None) -> dict[str, Any]:
+    if callable(sigma):
+        if not accepts(sigma, 3):
+            raise TypeError(
+                "A function as `sigma` must take three arguments, `(predicted, x, "
+                f"params)`, but its signature is `{inspect.signature(sigma)}`."
+            )
+        return {"sigma_of": sigma}
+    if (matrix := _covariance_matrix(sigma, y, mask)) is not None:
+        return {"covariance": matrix}
+    if sigma is None:
+        return {}
+    parts = for_each_leaf(sigma, y, "sigma", 1.0)
+    _check_sigma(parts, mask)
+    return {"sigma": parts}
+
+
 def checked_data(
-    model: Model, x: PyTree, y: PyTree, sigma: PyTree, mask: PyTree
+    model: Model,
+    x: PyTree,
+    y: PyTree,
+    sigma: PyTree = None,
+    mask: PyTree = None,
+    below: PyTree = None,
+    above: PyTree = None,
 ) -> Data:
     check_model(model)
     if y is None:
         raise TypeError("`y` is `None`. The order is `(model, x, y, p0)`.")
-    refuse_reordered((x, y, sigma, mask), "`x`, `y`, `sigma` or `mask`")
+    refuse_reordered((x, y, sigma, mask, below, above), "`x`, `y` and the like")
     hidden = _masked_entries(x, y, sigma)
     y = jax.tree.map(_observation, y, is_leaf=_spells_array)
-    if mask is not None:
-        mask = _for_each_leaf(jax.tree.map(_false_if_masked, mask), y, "mask", True)
-        _check_mask(mask)
+    mask = None if mask is None else _flags(mask, y, "mask", True)
     if any(map(np.any, hidden)):
         pairs = zip(mask or [True] * len(hidden), hidden, strict=True)
         with jax.numpy_rank_promotion("allow"):
             mask = [given & ~gone for given, gone in pairs]
-    if (matrix := _covariance_matrix(sigma, y, mask)) is not None:
-        return Data(model, data_arrays(x, "x"), y, None, mask, matrix)
-    if sigma is not None:
-        sigma = _for_each_leaf(sigma, y, "sigma", 1.0)
-        _check_sigma(sigma, mask)
-    return Data(model, data_arrays(x, "x"), y, sigma, mask)
+    fields = _noise_fields(sigma, y, mask) | _censoring(below, above, y)
+    data = Data(model, data_arrays(x, "x"), y, mask=mask, **fields)
+    if data.below is not None and data.covariance is not None:
+        raise ValueError(
+            "`below` and `above` need independent noise, but `sigma` is a covariance "
+            "matrix. Pass standard deviations."
+        )
+    return data

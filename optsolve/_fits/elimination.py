@@ -5,46 +5,54 @@ of its Jacobian on its own. Two individuals' `e` are independent, so the covaria
 everything follows from that of the shared parameters and a few small blocks each.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from optsolve._fits.covariance import Covariance, from_jacobian, safe_sqrt
+from optsolve._fits.covariance import Covariance, from_hessian, from_jacobian, safe_sqrt
 from optsolve._fits.derive import variances
-from optsolve._fits.fitted import Errors, differentiable
+from optsolve._fits.fitted import Errors, Fitted, differentiable
+from optsolve._fits.individuals import given
+from optsolve._fits.information import curvature_of, held_by_bounds, scores_of
 from optsolve._fits.residuals import LeastSquares
 from optsolve._linear.vectors import matmul, norm, normaliser
-from optsolve._models.bordered import Blocks, products
+from optsolve._models.bordered import Blocks, Columns, products
 
 
 class Own(NamedTuple):
     covariance: Float[Array, "individuals k k"]  # of `e`
     coupling: Float[Array, "individuals k s"]  # `G`
     cross: Float[Array, "individuals k s"]  # of `e` with the shared; a sandwich's only
+    shared: Float[Array, "s s"]  # their covariance. An estimated noise level is last
 
     def variances(
-        self, shared: Array, in_own: Float[Array, "individuals m k"], in_shared: Array
+        self, in_own: Float[Array, "individuals m k"], in_shared: Float[Array, "m _"]
     ) -> Float[Array, " m"]:
-        """Of functions with these Jacobians, given the shared ones' covariance."""
+        """Of functions with these Jacobians."""
         through = lambda x: jax.vmap(matmul)(in_own, x.astype(in_own.dtype)).sum(0)
-        total = in_shared - through(self.coupling)
+        unseen = len(self.shared) - in_shared.shape[1]
+        total = jnp.pad(in_shared, [(0, 0), (0, unseen)]) - through(self.coupling)
         own = jax.vmap(variances)(in_own, self.covariance).sum(0)
-        return own + variances(total, shared) + 2 * (through(self.cross) * total).sum(1)
+        across = 2 * (through(self.cross) * total).sum(1)
+        return own + variances(total, self.shared) + across
 
 
 def _times(found: Covariance, x: Float[Array, "n m"]) -> Float[Array, "n m"]:
     return found.units[:, None] * matmul(found.matrix, found.units[:, None] * x)
 
 
+def _of_nothing(dtype: Any) -> Covariance:
+    none = jnp.zeros(0, dtype)
+    return Covariance(jnp.diag(none), none, none > 0, jnp.int32(0), jnp.asarray(True))
+
+
 def _inverse(columns: Array, moves: Array, units: Array | None = None) -> Covariance:
     if len(columns) == 0:
-        none = jnp.zeros(0, columns.dtype)
-        return Covariance(
-            jnp.diag(none), none, none > 0, jnp.int32(0), jnp.asarray(True)
-        )
+        return _of_nothing(columns.dtype)
     return from_jacobian(columns, jnp.diag(moves.astype(columns.dtype)), units)
 
 
@@ -59,6 +67,47 @@ def _eliminated(own: Array, shared: Array, moves: Array) -> tuple[Covariance, Ar
 def _side_by_side(columns: Float[Array, "individuals s m"]) -> Float[Array, "s all"]:
     count, size, length = columns.shape
     return columns.swapaxes(0, 1).reshape(size, count * length)
+
+
+class _Eliminated(NamedTuple):
+    own: Covariance  # with a leading axis
+    coupling: Float[Array, "individuals k s"]
+    shared: Covariance
+    cross: Float[Array, "individuals k s"]
+
+    @property
+    def rank(self) -> Array:
+        return self.shared.rank + self.own.rank.sum(dtype=np.int32)
+
+    def sandwich(self, scores: Columns) -> "_Eliminated":
+        own = scores[:, : self.coupling.shape[1]]
+        reduced = _reduced(scores, self.coupling)
+        influence = jax.vmap(_times, (None, 0))(self.shared, reduced).swapaxes(1, 2)
+        return self._replace(
+            own=jax.vmap(Covariance.sandwich)(self.own, own),
+            shared=self.shared.sandwich(_side_by_side(reduced)),
+            cross=jax.vmap(matmul)(jax.vmap(_times)(self.own, own), influence),
+        )
+
+    def errors(self, reported: int, saddle: Any = None) -> Errors:
+        """So many of the shared parameters are `reported`."""
+        shared = self.shared.dense
+
+        def each(covariance: Array, coupling: Array, cross: Array) -> Array:
+            added = variances(coupling, shared) - 2 * (cross * coupling).sum(1)
+            return safe_sqrt(jnp.maximum(jnp.diagonal(covariance) + added, 0))
+
+        own = jax.vmap(lambda x: x.dense)(self.own), self.coupling, self.cross
+        stderr = [jax.vmap(each)(*own).ravel(), self.shared.stderr[:reported]]
+        found = shared[:reported, :reported], jnp.concatenate(stderr)
+        return Errors(*found, self.rank, saddle, blocks=(*own, shared))
+
+
+def _reduced(columns: Columns, coupling: Array) -> Float[Array, "individuals s m"]:
+    """What the individuals' own columns leave of the shared ones."""
+    own = coupling.shape[1]
+    explained = jax.vmap(matmul)(coupling.swapaxes(1, 2), columns[:, :own])
+    return columns[:, own:] - explained
 
 
 class GlobalLeastSquares(LeastSquares):
@@ -85,37 +134,58 @@ class GlobalLeastSquares(LeastSquares):
         own, coupling = jax.vmap(_eliminated)(
             weighted[:, :k], weighted[:, k:], moves[0]
         )
-        reduced = lambda x: (
-            x[:, k:] - jax.vmap(matmul)(coupling.swapaxes(1, 2), x[:, :k])
-        )
         # What is left of a column is rounding if it is small beside the whole column.
         units = normaliser(norm(_side_by_side(weighted[:, k:])))
-        shared = _inverse(_side_by_side(reduced(weighted)), moves[1], units)
-        rank, cross = (
-            shared.rank + own.rank.sum(dtype=np.int32),
-            jnp.zeros_like(coupling),
-        )
-        variance, unit, known = self.noise_level(robust, rank)
+        shared = _inverse(_side_by_side(_reduced(weighted, coupling)), moves[1], units)
+        found = _Eliminated(own, coupling, shared, jnp.zeros_like(coupling))
+        variance, unit, known = self.noise_level(robust, found.rank)
         if self.sandwich:
-            scores = columns * by_rows(slopes)
-            influence = jax.vmap(_times, (None, 0))(shared, reduced(scores))
-            own_influence = jax.vmap(_times)(own, scores[:, :k])
-            cross = jax.vmap(matmul)(own_influence, influence.swapaxes(1, 2))
-            shared = shared.sandwich(_side_by_side(reduced(scores)))
-            own = jax.vmap(Covariance.sandwich)(own, scores[:, :k])
+            found = found.sandwich(columns * by_rows(slopes))
             variance = unit = jnp.ones_like(variance)
         if self.sandwich or not self.absolute_sigma:
-            scaled = lambda found: found.scaled(variance, unit, known)
-            shared, own = scaled(shared), jax.vmap(scaled)(own)
-        return _errors(
-            shared, Own(jax.vmap(lambda x: x.dense)(own), coupling, cross), rank
+            scaled = lambda x: x.scaled(variance, unit, known)
+            own, shared = jax.vmap(scaled)(found.own), scaled(found.shared)
+            found = found._replace(own=own, shared=shared)
+        return found.errors(len(moves[1]))
+
+
+class GlobalInformation(Fitted):
+    """Its problem is any one individual's, and `y` has a row for each: their own
+    parameters, the `reported` shared ones, and any estimated level of the noise."""
+
+    rows: list[Array]
+    own: int = eqx.field(static=True)
+    reported: int = eqx.field(static=True)
+    sandwich: bool = eqx.field(static=True)
+
+    def _inverse(self, part: slice, *found: Array) -> tuple[Covariance, Array]:
+        (y, gradient, hessian, error), box = found, self.problem.box
+        if not len(y[part]):
+            return _of_nothing(y.dtype), jnp.asarray(False)
+        held = held_by_bounds(self.problem, y, gradient)[part]
+        free = None if box is None else jnp.diag((~box.frozen[part]).astype(y.dtype))
+        return from_hessian(
+            hessian[part, part], gradient[part], y[part], free, held, error
         )
 
+    def errors(self, live: list[bool] | None) -> Errors:
+        own, shared = np.s_[: self.own], np.s_[self.own :]
+        live = live and [True] * (len(self.problem.function.params) + len(self.rows))
 
-def _errors(shared: Covariance, own: Own, rank: Array) -> Errors:
-    def each(covariance: Array, coupling: Array, cross: Array) -> Array:
-        added = variances(coupling, shared.dense) - 2 * (cross * coupling).sum(1)
-        return safe_sqrt(jnp.maximum(jnp.diagonal(covariance) + added, 0))
+        def one(row: list[Array], y: Array) -> tuple[Any, ...]:
+            problem = given(self.problem, row)
+            gradient, hessian, error = curvature_of(problem, y, live)
+            inverse, saddle = self._inverse(own, y, gradient, hessian, error)
+            coupling = _times(inverse, hessian[own, shared])
+            left = hessian.at[shared, shared].add(
+                -matmul(hessian[shared, own], coupling)
+            )
+            scores = scores_of(problem, y, live) if self.sandwich else None
+            return inverse, coupling, saddle, scores, (gradient, left, error)
 
-    stderr = jnp.concatenate([jax.vmap(each)(*own).ravel(), shared.stderr])
-    return Errors(shared.dense, stderr, rank, blocks=tuple(own))
+        inverse, coupling, saddles, scores, left = jax.vmap(one)(self.rows, self.y)
+        summed = left[0].sum(0), left[1].sum(0), left[2].max()
+        common, saddle = self._inverse(shared, self.y[0], *summed)
+        found = _Eliminated(inverse, coupling, common, jnp.zeros_like(coupling))
+        found = found if scores is None else found.sandwich(scores)
+        return found.errors(self.reported, saddle | saddles.any())

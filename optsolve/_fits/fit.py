@@ -128,7 +128,7 @@ class Fit(Solution):
 
     def _criterion(self, penalty: Any) -> Float[Array, ""]:
         found = self.log_likelihood
-        count = (self.rank + int(self._noise.is_estimated)).astype(found.dtype)
+        count = (self.rank + self._noise.parameters).astype(found.dtype)
         return penalty * count - 2 * found
 
     @property

@@ -71,6 +71,7 @@ class Fitted(eqx.Module):
     problem: Problem
     y: Vector
     multipliers: tuple[Any, ...] = eqx.field(default=(), kw_only=True)
+    curvature: Any = eqx.field(default=None, kw_only=True)  # that the solve ended with
 
     @property
     def free(self) -> Directions:

@@ -1,54 +1,71 @@
 """`global_fit`."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from optsolve._api.arguments import Bounds
 from optsolve._api.compilation import compiled
 from optsolve._api.flatten import Statement, flat_like
 from optsolve._api.solve import Settings
-from optsolve._api.unknowns import spread_over, with_every_key
-from optsolve._fits.curve_fit import profile_target
+from optsolve._api.unknowns import split_unknowns, spread_over, with_every_key
+from optsolve._fits.curve_fit import check_loss_suits, fitted_noise, profile_target
 from optsolve._fits.data import Data, Model, checked_data
-from optsolve._fits.elimination import GlobalLeastSquares, Own
+from optsolve._fits.elimination import GlobalInformation, GlobalLeastSquares, Own
 from optsolve._fits.fit import Fit, Uncertainty
-from optsolve._fits.fitted import at_solution, errors_of
-from optsolve._fits.front_end import Entry, solve_unless_empty
+from optsolve._fits.fitted import Fitted, at_solution, errors_of
+from optsolve._fits.front_end import Entry, solve_unless_empty, starting_values
 from optsolve._fits.global_result import GlobalFit, Sharing
 from optsolve._fits.individuals import (
     call_model,
     count_individuals,
     flatten_first,
+    for_anybody,
     for_each,
     individual,
+    joined,
+    split_rows,
     with_float_data,
     without_any_gaps,
 )
-from optsolve._fits.intervals import Inference
-from optsolve._fits.profile import minimum_of, profile_of
+from optsolve._fits.information import unless_saddle
+from optsolve._fits.intervals import Inference, critical_value
+from optsolve._fits.noise import Noise, NormalNoise
+from optsolve._fits.normal import moments, scored
+from optsolve._fits.profile import Profile, minimum_of, profile_of
 from optsolve._fits.residuals import (
     count_observations,
     noise_of,
-    normal_cost,
+    normal_costs,
     residuals,
 )
-from optsolve._jax.closure import is_tracer
+from optsolve._jax.closure import is_tracer, split_arrays
 from optsolve._linear.vectors import matmul
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
 from optsolve._methods.method import Solver
+from optsolve._methods.scoring import by_scoring
 from optsolve._models.bordered import Blocks, BorderedModel
 from optsolve._problem.layout import Layout
+from optsolve._problem.optimality import Box, Minimum
 from optsolve._problem.problem import Problem
 from optsolve._solution import Solution
 
 _ENTRY = Entry("global_fit", "least_squares", residuals, part=individual)
+
+
+class _Options(NamedTuple):
+    shared: PyTree
+    starts: PyTree  # of an earlier fit, with a row for each individual in every leaf
+    absolute: bool
+    inference: Inference
 
 
 class _Eliminating(LevenbergMarquardt):
@@ -58,75 +75,162 @@ class _Eliminating(LevenbergMarquardt):
         return BorderedModel(problem, self.blocks)
 
 
-def _restated(
-    statement: Statement, shared: PyTree
-) -> tuple[Statement, Sharing, Layout]:
-    """The problem in `(own, shared)` arrays, and the layout of a row of residuals."""
+class _Restated(NamedTuple):
+    """The problem in `(own, shared)` arrays."""
+
+    statement: Statement
+    sharing: Sharing
+    outputs: Layout  # of a row of residuals
+    whole: Callable[[Array, Array], PyTree]  # one individual's parameters
+    first: Problem  # one individual's, in the user's own order
+
+
+def _restated(statement: Statement, options: _Options) -> _Restated:
     data = with_float_data(statement.args, statement.whole(statement.unknowns))
     data = without_any_gaps(data)
     problem, y0, outputs = flatten_first(dataclasses.replace(statement, args=data))
-    parts = eqx.partition(problem.layout.unflatten(y0), shared)[::-1]
+    parts = eqx.partition(problem.layout.unflatten(y0), options.shared)[::-1]
     sharing = Sharing(*(Layout.of(part, y0.dtype) for part in parts))
+    whole = lambda own, shared: statement.whole(sharing.combined(own, shared))
 
-    def each(unknowns: tuple[Array, Array], data: Data) -> Array:
-        whole = lambda own: statement.whole(sharing.combined(own, unknowns[1]))
-        one = lambda data, own: outputs.flatten(residuals(whole(own), data))
-        return for_each(one, data, unknowns[0])
+    def each(unknowns: tuple[Array, Array], data: Data) -> Any:
+        own, shared = unknowns
+        if data.is_least_squares:
+            one = lambda data, own: outputs.flatten(residuals(whole(own, shared), data))
+            return for_each(one, data, own)
+        found = for_each(lambda data, own: moments(data, whole(own, shared)), data, own)
+        return scored(*found, data.sigma_of is None and not options.absolute)
 
     bounds, layouts = statement.bounds, (sharing.own, sharing.shared)
     if bounds is not None:
         flat = lambda side: tuple(map(flat_like, sharing.parted(side), layouts))
         bounds = Bounds(flat(bounds.lower), flat(bounds.upper), bounds.may_freeze)
     own, common = map(Layout.flatten, layouts, parts)
-    unknowns = jnp.tile(own[None], (count_individuals(data), 1)), common
-    changes = {"unknowns": unknowns, "others": (None, None), "bounds": bounds}
-    return (
-        dataclasses.replace(statement, fn=each, args=data, **changes),
-        sharing,
-        outputs,
+    own = jnp.tile(own[None], (count_individuals(data), 1))
+    if options.starts is not None:
+        rows = sharing.parted(options.starts)[0]
+        own = jax.vmap(sharing.own.flatten, axis_size=len(own))(rows)
+    changes = {"unknowns": (own, common), "others": (None, None), "bounds": bounds}
+    if not data.is_least_squares:
+        changes |= {"kind": "minimum", "has_aux": True}
+    restated = dataclasses.replace(statement, fn=each, args=data, **changes)
+    return _Restated(restated, sharing, outputs, whole, problem)
+
+
+def _information(
+    stated: _Restated, solution: Solution, sandwich: bool
+) -> GlobalInformation:
+    (own, shared), level = solution.value, solution.aux.level
+    rows, rest = split_rows(stated.statement.args)
+    arrays, with_arrays = split_arrays(rows)
+    sizes = own.shape[1], len(shared), int(level is not None)
+
+    def cost(row: list[Array], y: Array) -> tuple[Array, list[Array]]:
+        own, shared, level = lax.split(y, sizes)
+        data = joined(with_arrays(row), rest)
+        observed, mean, sigma = moments(data, stated.whole(own, shared))
+        costs = observed.costs(mean, sigma * level.prod()).astype(y.dtype)
+        return costs.sum()[None], [costs]
+
+    shared = shared if level is None else jnp.append(shared, level.astype(own.dtype))
+    ys = jnp.hstack([own, jnp.tile(shared[None], (len(own), 1))])
+    box, bounds = None, stated.statement.bounds
+    if bounds is not None:
+        free = jnp.full(sizes[2], np.inf, ys.dtype)
+        sides = [*bounds.lower, -free], [*bounds.upper, free]
+        box = Box(*map(jnp.concatenate, sides), bounds.may_freeze)
+    problem = for_anybody(stated.first, cost, [x[0] for x in arrays], ys[0])
+    problem = dataclasses.replace(problem, optimality=Minimum(box))
+    return GlobalInformation(problem, ys, arrays, *sizes[:2], sandwich)
+
+
+class _Judged(NamedTuple):
+    """A solved fit, as its errors and profiles see it."""
+
+    fun: PyTree
+    count: Array
+    noise: Noise
+    fitted: Fitted
+
+
+def _judged(stated: _Restated, solution: Solution, options: _Options) -> _Judged:
+    statement, sandwich = stated.statement, options.inference.sandwich
+    if not (data := statement.args).is_least_squares:
+        noise = fitted_noise(data, solution.aux.level)
+        fitted = _information(stated, solution, sandwich)
+        return _Judged(solution.fun, count_observations(data), noise, fitted)
+    fun = jax.vmap(stated.outputs.unflatten)(solution.fun)
+    count, blocks = count_observations(data, fun), Blocks(*solution.value[0].shape)
+    given = statement.f_scale, count, statement.loss, options.absolute, sandwich
+    fitted = GlobalLeastSquares(*at_solution(statement, solution), *given, blocks)
+    return _Judged(fun, count, noise_of(statement, fun, options.absolute), fitted)
+
+
+def _profile(
+    stated: _Restated,
+    settings: Settings,
+    solution: Solution,
+    found: Uncertainty,
+    *rest: Any,
+) -> Profile:
+    (own, level), noise, size = rest, found.noise, stated.sharing.shared.size
+    (problem, y), dof = (
+        at_solution(stated.statement, solution),
+        found.observations - found.rank,
+    )
+    costs, target = lambda x: -x.aux.terms, critical_value(level, None, y.dtype)
+    if isinstance(noise, NormalNoise):
+        costs = partial(normal_costs, noise, solution, dof)
+        target = profile_target(noise, dof, level, y.dtype)
+    coupling = own.coupling.reshape(-1, len(own.shared))
+    return profile_of(
+        minimum_of(stated.statement, settings, problem, solution, costs),
+        len(coupling) + np.arange(size),
+        jnp.hstack([-matmul(own.shared[:size], coupling.T), found.covariance]),
+        target,
+        stated.sharing.shared.unflatten,
     )
 
 
-@partial(compiled, uses=lambda statement, *_: call_model(statement))
+@partial(compiled, uses=call_model)
 def _compiled(
-    given: Statement,
-    settings: Settings,
-    shared: PyTree,
-    absolute: bool,
-    inference: Inference,
+    given: Statement, settings: Settings, options: _Options
 ) -> tuple[Fit, Any]:
-    statement, sharing, outputs = _restated(given, shared)
+    stated, inference = _restated(given, options), options.inference
+    statement, sharing = stated.statement, stated.sharing
     blocks, solver = Blocks(*statement.unknowns[0].shape), settings.solver
     solver = _Eliminating(solver.rtol, solver.atol, blocks=blocks)
+    solver = solver if given.args.is_least_squares else by_scoring(solver, False)
     settings = dataclasses.replace(settings, solver=solver)
     solution = solve_unless_empty(statement, settings)
-    fun = jax.vmap(outputs.unflatten)(solution.fun)
-    count, noise = (
-        count_observations(statement.args, fun),
-        noise_of(statement, fun, absolute),
+    fun, count, noise, fitted = _judged(stated, solution, options)
+    solution, errors = unless_saddle(solution, errors_of(fitted, solution.success))
+    own, stderr = Own(*errors.blocks), sharing.combined(*blocks.split(errors.stderr))
+    # The noise counts its own level.
+    hidden = (len(own.shared) > sharing.shared.size) * (errors.rank > 0)
+    rank = errors.rank - hidden.astype(np.int32)
+    found = Uncertainty(
+        errors.covariance, stderr, rank, count, noise, None, given.bounds
     )
-    options = statement.f_scale, count, statement.loss, absolute, inference.sandwich
-    fitted = GlobalLeastSquares(*at_solution(statement, solution), *options, blocks)
-    errors, profile = errors_of(fitted, solution.success), None
-    own, dof = Own(*errors.blocks), count - errors.rank
     if inference.profile and sharing.shared.size:
-        cost = partial(normal_cost, noise, solution, dof)
-        coupling = own.coupling.reshape(-1, sharing.shared.size)
-        profile = profile_of(
-            minimum_of(statement, settings, fitted.problem, solution, cost),
-            len(coupling) + np.arange(sharing.shared.size),
-            jnp.hstack([-matmul(errors.covariance, coupling.T), errors.covariance]),
-            profile_target(noise, dof, inference.level, fitted.y.dtype),
-            sharing.shared.unflatten,
-        )
-    stderr = sharing.combined(*blocks.split(errors.stderr))
-    uncertainty = Uncertainty(
-        errors.covariance, stderr, errors.rank, count, noise, profile, given.bounds
-    )
+        profile = _profile(stated, settings, solution, found, own, inference.level)
+        found = found._replace(profile=profile)
     value = given.whole(sharing.combined(*solution.value))
     solution = Solution(value, solution.result, fun, None, solution.stats, None, None)
-    left = _ENTRY.left(solution, settings)
-    return GlobalFit(solution, uncertainty, inference.level, own, sharing), left
+    left = _ENTRY._replace(kind=statement.kind).left(solution, settings)
+    return GlobalFit(solution, found, inference.level, own, sharing), left
+
+
+def _from_earlier(fit: GlobalFit, count: int) -> tuple[PyTree, PyTree, PyTree]:
+    """The first individual's parameters, which are shared, and everybody's."""
+    if fit._individuals != count:
+        raise ValueError(
+            f"`p0` is a fit of {fit._individuals} individuals, but `y` has {count}. "
+            "Pass one individual's parameters instead."
+        )
+    own, shared = fit._sharing.parted(split_unknowns(fit.value)[0])
+    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), shared)
+    return fit._individual(fit.value, 0), fit._sharing.flags, eqx.combine(own, rows)
 
 
 def _checked_shared(shared: PyTree, unknowns: PyTree) -> PyTree:
@@ -163,10 +267,12 @@ def global_fit(
     y: PyTree,
     p0: PyTree,
     *,
-    shared: PyTree,
+    shared: PyTree = None,
     sigma: PyTree = None,
     absolute_sigma: bool = False,
     mask: PyTree = None,
+    below: PyTree = None,
+    above: PyTree = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     loss: str = "linear",
     f_scale: ArrayLike = 1.0,
@@ -190,21 +296,32 @@ def global_fit(
         model: `model(x, params)` for one individual, as for `curve_fit`.
         x: Any pytree. An array with a leading axis as long as `y`'s has a row for each
             individual, and any other is shared.
-        y: The observations, with a leading axis of individuals. `sigma` and `mask`
-            broadcast to it.
+        y: The observations, with a leading axis of individuals. `sigma`, `mask`,
+            `below` and `above` broadcast to it. A `sigma` function sees one individual.
         p0: One individual's parameters, from which all start. `bounds` are like it.
+            Or an earlier fit of the same individuals, whose `shared` is the default.
         shared: A pytree of booleans like `p0`, true for a leaf that all have in common.
             A dict may leave out the keys that are not shared.
         solver: A `LevenbergMarquardt`, to set its tolerances.
         interval: `"profile"` applies to the shared parameters. The rest keep Wald's.
     """
     inference = Inference(interval, level, errors)
-    data = checked_data(model, x, y, sigma, mask)
-    count_individuals(data)
+    data = checked_data(model, x, y, sigma, mask, below, above)
+    check_loss_suits(data, loss)
+    count, starts = count_individuals(data), None
+    if starting_values(p0, GlobalFit) is not p0:
+        p0, flags, starts = _from_earlier(p0, count)
+        shared = flags if shared is None else shared
+    if shared is None:
+        raise TypeError(
+            "`shared` must say which parameters all individuals have in common, as in "
+            '`shared={"rate": True}`.'
+        )
 
-    def compute(statement: Statement, settings: Settings) -> tuple[Fit, Any]:
+    def compute(statement: Statement, *rest: Any) -> tuple[Fit, Any]:
         flags = _checked_shared(shared, statement.unknowns)
-        return _compiled(statement, settings, flags, bool(absolute_sigma), inference)
+        options = _Options(flags, starts, bool(absolute_sigma), inference)
+        return _compiled.with_last(options)(statement, *rest)
 
     return _ENTRY.run(
         compute,

@@ -40,6 +40,12 @@ class Sharing:
 
         return part(self.own), part(self.shared)
 
+    @property
+    def flags(self) -> PyTree:
+        """True at each shared leaf, and false at the others."""
+        marked = lambda x, flag: x.treedef.unflatten([flag] * len(x.leaves))
+        return eqx.combine(marked(self.own, False), marked(self.shared, True))
+
     def flattened(self, tree: PyTree, individuals: int) -> tuple[Array, Array]:
         """The inverse of `combined`, for a row for each individual."""
         own, shared = self.parted(tree)
@@ -78,7 +84,7 @@ class GlobalFit(Fit):
             unflatten(row), self._individuals
         )
         own, shared = jax.vmap(by_blocks, out_axes=(1, 0))(jacobian)
-        return jnp.maximum(self._own.variances(self.covariance, own, shared), 0)
+        return jnp.maximum(self._own.variances(own, shared), 0)
 
     def _covered(self) -> PyTree:
         return self._sharing.parted(self._stderr)[1]

@@ -8,13 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from optsolve._api.arrays import with_floats
 from optsolve._api.flatten import Statement, flatten
 from optsolve._fits.data import Data
 from optsolve._fits.missing import without_gaps
-from optsolve._fits.residuals import predict
+from optsolve._fits.residuals import call_functions
+from optsolve._jax.closure import is_tracer, trace
+from optsolve._jax.powers import with_powers_of_zero
 from optsolve._linear.vectors import Vector
 from optsolve._problem.layout import Layout
 from optsolve._problem.problem import Problem
@@ -51,37 +53,54 @@ def count_individuals(data: Data) -> int:
     return count
 
 
+def _without_functions(data: Data) -> Data:
+    return dataclasses.replace(data, **dict.fromkeys(data.functions))
+
+
 def split_rows(data: Data) -> tuple[Data, Data]:
     """The arrays that have a row for each individual, and everything else."""
     leaves = jax.tree.leaves(data.y)
-    spread = lambda parts: (
-        parts
-        and [jnp.broadcast_to(x, y.shape) for x, y in zip(parts, leaves, strict=True)]
-    )
-    data = dataclasses.replace(data, sigma=spread(data.sigma), mask=spread(data.mask))
+    spread = lambda x, y: (jnp if is_tracer(x) else np).broadcast_to(x, y.shape)
+    lists = {name: list(map(spread, x, leaves)) for name, x in data.lists.items()}
     has_rows = lambda x: eqx.is_array(x) and x.shape[:1] == leaves[0].shape[:1]
-    # A model's own arrays belong to nobody, whatever their length.
-    rows = eqx.filter(dataclasses.replace(data, model=None), has_rows)
-    rest = eqx.filter(dataclasses.replace(data, model=None), has_rows, inverse=True)
-    return rows, dataclasses.replace(rest, model=data.model)
+    # A function's own arrays belong to nobody, whatever their length.
+    arrays = _without_functions(dataclasses.replace(data, **lists))
+    rows, rest = eqx.partition(arrays, has_rows)
+    return rows, dataclasses.replace(rest, **data.functions)
 
 
 def joined(row: Data, rest: Data) -> Data:
-    data = eqx.combine(row, dataclasses.replace(rest, model=None))
-    return dataclasses.replace(data, model=rest.model)
+    data = eqx.combine(row, _without_functions(rest))
+    return dataclasses.replace(data, **rest.functions)
 
 
-def individual(data: Data, index: int = 0) -> Data:
+def individual(data: Data) -> Data:
+    """The first."""
     rows, rest = split_rows(data)
-    return joined(jax.tree.map(lambda x: x[index], rows), rest)
+    return joined(jax.tree.map(lambda x: x[0], rows), rest)
 
 
 def flatten_first(statement: Statement) -> tuple[Problem, Vector, Layout]:
     """The first individual's problem, its start, and the layout of its output."""
-    first = dataclasses.replace(statement, args=individual(statement.args, 0))
+    first = dataclasses.replace(statement, args=individual(statement.args))
     problem, y0, rebuild = flatten(first)
     fun = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
     return problem, y0, Layout.of(fun, y0.dtype)
+
+
+def for_anybody(
+    problem: Problem, function: Callable[..., Any], arrays: list[Array], y: Vector
+) -> Problem:
+    """`problem`, with `function(arrays, y)` as its own. `given` fills in `arrays`."""
+    traced = trace(function, arrays, y)
+    traced = dataclasses.replace(traced, jaxpr=with_powers_of_zero(traced.jaxpr))
+    return dataclasses.replace(problem, function=traced, layout=Layout.of(y))
+
+
+def given(problem: Problem, arrays: list[Array]) -> Problem:
+    params = [*problem.function.params, *arrays]
+    function = dataclasses.replace(problem.function, params=params)
+    return dataclasses.replace(problem, function=function)
 
 
 def for_each(function: Callable[..., Any], data: Data, *own: PyTree) -> Any:
@@ -96,29 +115,23 @@ def without_any_gaps(data: Data) -> Data:
     """`without_gaps` for each individual, so that none borrows another's `x`."""
     if data.mask is None:
         return data
-    filled = for_each(lambda d: dataclasses.replace(without_gaps(d), model=None), data)
-    return dataclasses.replace(filled, model=data.model)
+    filled = for_each(lambda one: _without_functions(without_gaps(one)), data)
+    return dataclasses.replace(filled, **data.functions)
 
 
-def _first_outputs(data: Data, params: PyTree, density: Any) -> PyTree:
-    one = individual(data, 0)
-    mean = jax.tree.unflatten(jax.tree.structure(one.y), predict(one, params))
-    return mean, density(one.y, mean, one.x, params) if callable(density) else None
-
-
-def with_float_data(data: Data, params: PyTree, density: Any = None) -> Data:
-    """With floats for the integers that the model or its `density` computes with."""
+def with_float_data(data: Data, params: PyTree) -> Data:
+    """With floats for the integers that the user's functions compute with."""
 
     def use(data: Data) -> None:
-        _first_outputs(data, params, density)
+        call_functions(individual(data), params)
 
     return with_floats(use, data)
 
 
-def call_first(data: Data, params: PyTree, density: Any = None) -> PyTree:
-    """The model and its `density`, called once for the first individual."""
-    return _first_outputs(with_float_data(data, params, density), params, density)
+def call_first(data: Data, params: PyTree) -> PyTree:
+    """The user's functions, called once for the first individual."""
+    return call_functions(individual(with_float_data(data, params)), params)
 
 
-def call_model(statement: Statement, density: Any = None, *_: Any) -> PyTree:
-    return call_first(statement.args, statement.whole(statement.unknowns), density)
+def call_model(statement: Statement, *_: Any) -> PyTree:
+    return call_first(statement.args, statement.whole(statement.unknowns))

@@ -106,13 +106,12 @@ def without_gaps(data: Data) -> Data:
         spread = lambda x, mask: jnp.broadcast_to(x, mask.shape)
         return [jnp.where(mask, spread(x, mask), otherwise) for mask, x in pairs]
 
-    return Data(
-        data.model,
-        jax.tree.map_with_path(fill, data.x),
-        treedef.unflatten(where_observed(jax.tree.leaves(data.y), 0)),
-        data.sigma and where_observed(data.sigma, 1),
-        list(masks.values()),
-        factor=data.factor,
+    neutral = {"sigma": 1, "mask": False, "below": False, "above": False}
+    return dataclasses.replace(
+        data,
+        x=jax.tree.map_with_path(fill, data.x),
+        y=treedef.unflatten(where_observed(jax.tree.leaves(data.y), 0)),
+        **{name: where_observed(x, neutral[name]) for name, x in data.lists.items()},
     )
 
 

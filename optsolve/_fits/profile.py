@@ -19,7 +19,7 @@ from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.attach import Perturbation, attach_derivative
 from optsolve._fits.march import Course, Ending, march
 from optsolve._jax.closure import Closure, trace
-from optsolve._linear.vectors import Flag, Scalar, Vector, divide, epsilon
+from optsolve._linear.vectors import Flag, Scalar, Vector, divide, epsilon, norm
 from optsolve._methods.multistart import Multistart
 from optsolve._problem.layout import is_complex
 from optsolve._problem.problem import Problem
@@ -28,6 +28,7 @@ from optsolve._solution import RESULTS, Solution, to_code
 # Where rounding a parameter moves it by this share of its standard error, the residuals
 # are rounding too. The profile is then noise, and the model is linear across it.
 _UNRESOLVED = 0.03
+_HIDDEN = 0.1  # of the rise at a limit: so much rounding in the cost hides the limit
 # Along a profile, other parameters may lose their effect or have no finite best value.
 _SETTLED = RESULTS.successful, RESULTS.singular, RESULTS.nonlinear_divergence
 
@@ -43,12 +44,12 @@ class Profile(NamedTuple):
 
 
 class Minimum(NamedTuple):
-    """A fit, in flat parameters. Its cost is minus a log likelihood."""
+    """A fit, in flat parameters. Its costs add up to minus a log likelihood."""
 
-    # From a start and bounds, to the parameters, their cost and the result.
-    refit: Callable[[Vector, Vector, Vector], tuple[Vector, Scalar, RESULTS]]
+    # From a start and bounds, to the parameters, their costs and the result.
+    refit: Callable[[Vector, Vector, Vector], tuple[Vector, Array, RESULTS]]
     y: Vector
-    cost: Scalar
+    costs: Array
     lower: Vector
     upper: Vector
     success: Flag
@@ -59,7 +60,7 @@ def minimum_of(
     settings: Settings,
     problem: Problem,
     solution: Solution,
-    cost: Callable[[Solution], Scalar],
+    costs: Callable[[Solution], Array],
 ) -> Minimum:
     """A solve that is redone by its own solver, and under its own constraints."""
     layout, solver = problem.layout, settings.solver
@@ -76,26 +77,27 @@ def minimum_of(
     settings = dataclasses.replace(settings, solver=solver, throw=False)
     flat = lambda solution: layout.flatten(split_unknowns(solution.value)[0])
 
-    def refit(*vectors: Vector) -> tuple[Vector, Scalar, RESULTS]:
+    def refit(*vectors: Vector) -> tuple[Vector, Array, RESULTS]:
         start, lower, upper = map(layout.unflatten, vectors)
         bounds = Bounds(lower, upper, True)
         found = solve(
             dataclasses.replace(statement, unknowns=start, bounds=bounds), settings
         )
-        return flat(found), cost(found), found.result
+        return flat(found), costs(found), found.result
 
     y = flat(solution)
     lower = jnp.full_like(y, -np.inf) if problem.box is None else problem.box.lower
     upper = jnp.full_like(y, np.inf) if problem.box is None else problem.box.upper
-    return Minimum(refit, y, cost(solution), lower, upper, solution.success)
+    return Minimum(refit, y, costs(solution), lower, upper, solution.success)
 
 
 def _fixed(minimum: Minimum, index: Array, value: Scalar, start: Vector) -> tuple:
     here = lax.iota(np.int32, len(start)) == index
     vectors = start, minimum.lower, minimum.upper
-    y, cost, result = minimum.refit(*(jnp.where(here, value, x) for x in vectors))
+    y, costs, result = minimum.refit(*(jnp.where(here, value, x) for x in vectors))
     settled = (to_code(result) == np.array(list(map(to_code, _SETTLED)))).any()
-    return y, 2 * (cost - minimum.cost).astype(y.dtype), settled
+    # The rounding of a long sum would hide the rise, so the terms are subtracted.
+    return y, 2 * (costs - minimum.costs).sum().astype(y.dtype), settled
 
 
 def _tangent(
@@ -123,7 +125,7 @@ def _course(
     size = jnp.where(y[index] == 0, 1, jnp.abs(y[index]))
     width = jnp.where(usable, target * jnp.sqrt(row[index]), size)
     room = jnp.where(sign > 0, minimum.upper - y, y - minimum.lower)[index]
-    noise = 8 * epsilon(y.dtype) * jnp.abs(minimum.cost).astype(y.dtype)
+    noise = 8 * epsilon(y.dtype) * norm(minimum.costs.ravel()).astype(y.dtype)
     return Course(y, sign * heading, width, room, target, noise)
 
 
@@ -146,9 +148,10 @@ def profile_of(
 
     def search(sign: Scalar, index: Array, row: Vector) -> tuple:
         course = _course(minimum, target, sign, index, row)
+        hidden = course.noise > _HIDDEN * target**2
         course = course._replace(noise=course.noise + 8 * rounding)
         cases = {
-            Ending.LOST: ~minimum.success,
+            Ending.LOST: ~minimum.success | (hidden),
             Ending.NO_LIMIT: (course.room <= 0) | jnp.isinf(target),
             Ending.FOUND: unresolved | (row[index] == 0),
         }

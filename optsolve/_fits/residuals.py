@@ -49,14 +49,30 @@ def predict(data: Data, params: PyTree) -> list[Array]:
         ]
 
 
+def like_y(data: Data, leaves: list[Array]) -> PyTree:
+    return jax.tree.structure(data.y).unflatten(leaves)
+
+
+def call_functions(data: Data, params: PyTree) -> PyTree:
+    """Each of the user's functions, called once."""
+    mean = like_y(data, predict(data, params))
+    sigma = data.sigma_of and data.sigma_of(mean, data.x, params)
+    return mean, sigma, data.density and data.density(mean, mean, data.x, params)
+
+
+def predict_observed(data: Data, params: PyTree) -> list[Array]:
+    """`predict`, with zeros where `y` is masked."""
+    model = lambda: predict(data, params)
+    return model() if data.mask is None else only_observed(model, data.mask)
+
+
 def _weighted(error: Array, sigma: Array) -> Array:
     sigma = jnp.broadcast_to(sigma, error.shape).astype(real_dtype(error.dtype))
     return error / jnp.where(sigma > 0, sigma, np.nan).astype(error.dtype)
 
 
 def residuals(params: PyTree, data: Data) -> PyTree:
-    model = lambda: predict(data, params)
-    predicted = model() if data.mask is None else only_observed(model, data.mask)
+    predicted = predict_observed(data, params)
     observed, treedef = jax.tree.flatten(data.y)
     errors = [x - y.astype(x.dtype) for x, y in zip(predicted, observed, strict=True)]
     if data.factor is not None:
@@ -78,32 +94,35 @@ def count_observations(data: Data, fun: PyTree = None) -> Int[Array, ""]:
     return jnp.asarray(sum(counts), np.int32)
 
 
-def noise_of(statement: Statement, fun: PyTree, absolute: bool) -> NormalNoise:
-    data: Data = statement.args
-    log_sigma = common = None
+def sigma_summary(data: Data, fun: PyTree) -> tuple[Scalar | None, Scalar | None]:
+    """The sum of the logarithms of `sigma`, and its one value, or NaN if it has more."""
     if data.factor is not None:
         weight = 1 + is_complex(jax.tree.leaves(fun)[0])
         log_sigma = weight * jnp.log(jnp.diagonal(data.factor)).sum()
-        common = jnp.full_like(log_sigma, np.nan)
-    elif data.sigma:
-        masks = data.mask or [True] * len(data.sigma)
-        sigma, used = [], []
-        for r, *given in zip(jax.tree.leaves(fun), data.sigma, masks, strict=True):
-            own, mask = (jnp.broadcast_to(x, r.shape).ravel() for x in given)
-            sigma += [own.astype(float)] * (1 + is_complex(r))
-            used += [mask] * (1 + is_complex(r))
-        sigma, used = jnp.concatenate(sigma), jnp.concatenate(used)
-        log_sigma = jnp.log(sigma).sum()  # a masked one is 1
-        most = sigma.max(where=used, initial=0)
-        common = jnp.where(((sigma == most) | ~used).all(), most, np.nan)
-    return NormalNoise(log_sigma, common, statement.f_scale, statement.loss, absolute)
+        return log_sigma, jnp.full_like(log_sigma, np.nan)
+    if not data.sigma:
+        return None, None
+    masks, sigma, used = data.mask or [True] * len(data.sigma), [], []
+    for r, *given in zip(jax.tree.leaves(fun), data.sigma, masks, strict=True):
+        own, mask = (jnp.broadcast_to(x, r.shape).ravel() for x in given)
+        sigma += [own.astype(float)] * (1 + is_complex(r))
+        used += [mask] * (1 + is_complex(r))
+    sigma, used = jnp.concatenate(sigma), jnp.concatenate(used)
+    most = sigma.max(where=used, initial=0)
+    common = jnp.where(((sigma == most) | ~used).all(), most, np.nan)
+    return jnp.log(sigma).sum(), common  # a masked one is 1
 
 
-def normal_cost(
+def noise_of(statement: Statement, fun: PyTree, absolute: bool) -> NormalNoise:
+    log_sigma, common = sigma_summary(statement.args, fun)
+    return NormalNoise(common, log_sigma, statement.f_scale, statement.loss, absolute)
+
+
+def normal_costs(
     noise: NormalNoise, fit: Solution, dof: Array, other: Solution
-) -> Scalar:
-    """Half the chi-square of `other`, at the noise level that `fit` found."""
-    squares = jnp.square(noise.residuals(other.fun)).sum()
+) -> Array:
+    """Half of each term of the chi-square of `other`, at the noise level of `fit`."""
+    squares = jnp.square(noise.residuals(other.fun))
     return squares / (2 * noise.relative_variance(fit.fun, dof))
 
 
@@ -115,6 +134,7 @@ class LeastSquares(Fitted):
     loss: str = eqx.field(static=True)
     absolute_sigma: bool = eqx.field(static=True)
     sandwich: bool = eqx.field(static=True)
+    residual: Any = eqx.field(default=None, kw_only=True)  # given with a `curvature`
 
     def under_loss(self, residual: Array) -> tuple[Array, Array, Array | None]:
         """The robust residuals, the loss's slopes and the roots of its curvatures.
@@ -136,11 +156,11 @@ class LeastSquares(Fitted):
         return squares / jnp.maximum(dof, 1).astype(squares.dtype), unit, dof > 0
 
     def covariance(
-        self, residual: Float[Array, " m"], columns: Float[Array, "n m"]
+        self, residual: Float[Array, " m"], columns: Float[Array, "n _"]
     ) -> Covariance:
         robust, slopes, weights = self.under_loss(residual)
         weighted = columns if weights is None else columns * weights[None]
-        found = from_jacobian(weighted, self.free)
+        found = from_jacobian(weighted, self.free, rows=len(residual))
         if self.absolute_sigma and not self.sandwich:
             return found
         variance, unit, known = self.noise_level(robust, found.rank)
@@ -150,7 +170,10 @@ class LeastSquares(Fitted):
         return found.scaled(variance, unit, known)
 
     def errors(self, live: list[bool] | None) -> Errors:
-        if live is None:
+        plain = self.loss == "linear" and not self.sandwich
+        if live is None and plain and isinstance(self.curvature, Array):
+            residual, columns = self.residual, self.curvature
+        elif live is None:
             residual, jacobian, _ = self.problem.with_jacobian(self.y)
             columns = jacobian.T
         else:

@@ -53,9 +53,9 @@ def _of_one(solution: Solution) -> list[str]:
         rows = ([name, f"{x:.6g}"] for name, x in named_entries(solution.value, 0, "y"))
         return [*lines, "", *_parameter_table(["unknown", "value"], rows)]
     if not solution.success:
-        if isinstance(solution, MixedFit) and solution._variation.failed.any():
+        if isinstance(solution, MixedFit) and solution._people.failed.any():
             lines.append(
-                f"Individuals that failed: {_indices(solution._variation.failed)}"
+                f"Individuals that failed: {_indices(solution._people.failed)}"
             )
         return [*lines, "", *_estimate_table(solution)]
     if solution._individuals is not None:
@@ -88,14 +88,24 @@ def _of_one(solution: Solution) -> list[str]:
 
 def _variation_table(fit: MixedFit) -> list[str]:
     def row(name: str, value: Any, error: Any, remark: str = "") -> list[str]:
+        if error == 0:
+            return [name, f"{value:.4g}", "fixed", "-", remark]
         relative = f"{error / abs(value):.0%}" if error < 10 * abs(value) else "-"
         return [name, f"{value:.4g}", f"{error:.3g}", relative, remark]
 
     names, variation = fit._effect_names(), jax.device_get(fit._variation)
-    each = zip(names, *variation.spread, variation.shrinkage, strict=True)
-    rows = [row(f"spread of {name}", x, e, f"{s:.1%}") for name, x, e, s in each]
+    (spreads, errors), shrinkage = variation.spread, np.asarray(fit._flat_shrinkage)
+    rows = [
+        row(
+            f"spread of {name}",
+            spreads[x[0]],
+            errors[x[0]],
+            f"{shrinkage[x].mean():.1%}",
+        )
+        for name, x in fit._spread_names().items()
+    ]
     correlation, errors = variation.correlation
-    for i, j in np.argwhere(np.triu(errors != 0, 1)):
+    for i, j in sorted(pair[::-1] for pair in fit._random.pairs):
         name = f"correlation of {names[i]}, {names[j]}"
         rows.append(row(name, correlation[i, j], errors[i, j]))
     for name, level in jax.device_get(fit.noise).items():
@@ -145,7 +155,8 @@ def _profile_notes(profile: Profile | None) -> list[str]:
         Ending.NO_LIMIT: "does not exist: the data allow any value up to {}",
         Ending.LOST: (
             "was not found: with that parameter held further out, the model is not "
-            "finite, the refits fail, or the cost jumps. Try `bounds`, or its logarithm"
+            "finite, the refits fail, or the cost jumps or is lost in rounding. Try "
+            "`bounds`, its logarithm, or float64"
         ),
     }
     limits = [[x for _, x in named_entries(side, 0, "p")] for side in profile.limits]

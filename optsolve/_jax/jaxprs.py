@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -99,12 +100,14 @@ def rewrite(
     replace: Callable[[core.JaxprEqn], core.JaxprEqn] = lambda eqn: eqn,
     enters: Callable[[core.JaxprEqn], bool] = lambda eqn: True,
     finish: Callable[[core.Jaxpr], core.Jaxpr] = lambda jaxpr: jaxpr,
+    memory: WeakKeyDictionary[Any, Any] | None = None,
 ) -> core.ClosedJaxpr:
     """Apply `replace` to every equation and `finish` to its jaxpr, innermost first.
 
-    What is unchanged is shared.
+    What is unchanged is shared. With one `memory` for all calls, so is what is changed,
+    and JAX then differentiates an inner jaxpr only once.
     """
-    done: dict[int, Any] = {}
+    done = WeakKeyDictionary() if memory is None else memory
 
     def visit_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
         eqns = [replace(visit_equation(eqn)) for eqn in jaxpr.eqns]
@@ -125,14 +128,12 @@ def rewrite(
             return value if same else items
         if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             return value
-        if id(value) not in done:
-            if isinstance(value, core.Jaxpr):
-                done[id(value)] = visit_jaxpr(value)
-            else:
-                jaxpr = visit_jaxpr(value.jaxpr)
-                same = jaxpr is value.jaxpr
-                done[id(value)] = value if same else value.replace(jaxpr=jaxpr)
-        return done[id(value)]
+        if value not in done:
+            jaxpr = value if isinstance(value, core.Jaxpr) else value.jaxpr
+            new = visit_jaxpr(jaxpr)
+            whole = new if value is jaxpr else value.replace(jaxpr=new)
+            done[value] = None if new is jaxpr else whole
+        return value if done[value] is None else done[value]
 
     return visit(closed)
 

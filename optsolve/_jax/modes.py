@@ -133,6 +133,9 @@ def _unwrap(eqn: core.JaxprEqn) -> core.JaxprEqn:
     return eqn.replace(primitive=primitives.closed_call_p, params=params)
 
 
+_unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
 def forward_variant(closure: Closure) -> Closure:
     """`closure` with Equinox's checkpointed loops replaced by the plain loops inside.
 
@@ -141,9 +144,20 @@ def forward_variant(closure: Closure) -> Closure:
     may state a different derivative, and stays.
     """
 
-    def find() -> core.ClosedJaxpr | None:
-        jaxpr = rewrite(closure.jaxpr, _unwrap)
-        return None if jaxpr is closure.jaxpr else jaxpr
+    jaxpr = rewrite(closure.jaxpr, _unwrap, memory=_unwrapped)
+    same = jaxpr is closure.jaxpr
+    return closure if same else dataclasses.replace(closure, jaxpr=jaxpr)
 
-    jaxpr = _remembered(closure, "forward", find)
-    return closure if jaxpr is None else dataclasses.replace(closure, jaxpr=jaxpr)
+
+def is_costly(closure: Closure) -> bool:
+    """Whether the derivative in its last input passes through a loop of unknown
+    length, such as an ODE solve. Each further order then doubles the wait to compile."""
+
+    def find() -> bool:
+        jaxpr = closure.jaxpr.jaxpr
+        moving = [v is jaxpr.invars[-1] for v in jaxpr.invars]
+        enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
+        equations = marked_equations(jaxpr, moving, _carries_derivative, enters)
+        return any(e.primitive.name == "while" and any(on) for e, on in equations)
+
+    return _remembered(closure, "costly", find)

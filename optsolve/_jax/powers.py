@@ -14,6 +14,7 @@ sends one back from `x = 0`, and its slope there is -1/2.
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +127,9 @@ def _rewrite_powers(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return jaxpr.replace(eqns=eqns[::-1]) if bases else jaxpr
 
 
+_rewritten: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
 def with_powers_of_zero(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
-    return rewrite(closed, enters=enters, finish=_rewrite_powers)
+    return rewrite(closed, enters=enters, finish=_rewrite_powers, memory=_rewritten)

@@ -18,7 +18,22 @@ from optsolve._linear.direct import (
     verdict,
 )
 from optsolve._linear.kernels import SMALL, substitute
-from optsolve._linear.vectors import all_finite, matvec, probe
+from optsolve._linear.vectors import Matrix, Scalar, all_finite, matvec, probe
+
+
+def inverse_root(matrix: Matrix, least: float | None = None) -> tuple[Matrix, Scalar]:
+    """`R^-T` and `log det R`; NaN unless positive definite, or given a `least` pivot.
+
+    It is unrolled, for a small matrix that is differentiated twice.
+    """
+    size, rows, pivots = len(matrix), [], []
+    rest = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
+    for _ in range(size):
+        pivot = rest[0, 0]
+        pivots.append(pivot if least is None else jnp.maximum(jnp.abs(pivot), least))
+        rows.append(rest[0, -size:] * lax.rsqrt(pivots[-1]))
+        rest = rest[1:, 1:] - (rest[1:, :1] / pivots[-1]) * rest[:1, 1:]
+    return jnp.stack(rows), jnp.log(jnp.stack(pivots)).sum() / 2
 
 
 class CholeskyFactors(Factors):

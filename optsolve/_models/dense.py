@@ -1,6 +1,6 @@
 """Models that hold a dense Jacobian."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import lineax as lx
@@ -105,6 +105,10 @@ class QRModel(Quadratic):
         step = self.solve(upper, TriangularFactors(upper), rows[:, -1])
         decrement = dot(rows[:, -1], rows[:, -1])
         return here._replace(newton=step * (-merit / units), decrement=decrement)
+
+    def curvature(self, here: Local, probes: Any) -> Float[Array, "n n"] | None:
+        exact = self.problem.given_jacobian is None
+        return here.data.rows[:, :-1].T * here.data.units[:, None] if exact else None
 
     def image(self, here: Local, step: Vector) -> Vector:
         return matvec(here.data.rows[:, :-1], here.data.units * step)

@@ -1,5 +1,6 @@
 """The quadratic model of an objective, from its exact Hessian."""
 
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ from jaxtyping import Array
 from optsolve._linear.direct import Factors
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
-    MANY_ROUNDINGS,
     Flag,
     Matrix,
     Scalar,
@@ -32,14 +32,14 @@ from optsolve._models.model import (
     finite_or_worst,
     without_zeros,
 )
+from optsolve._models.scoring import OfLikelihood
+from optsolve._problem.differences import Curvature
 from optsolve._problem.problem import Evaluation
-from optsolve._problem.tolerance import Tolerance, objective_noise
+from optsolve._problem.tolerance import objective_noise
 
 _SECULAR_STEPS = 8  # Newton's method on the secular equation needs two or three
 # Of an unknown, as a share of what its coupling to others suggests.
 _LEAST_LENGTH = 0.01
-# The fall in minus a log likelihood over that distance, within which it is quadratic.
-_ONE_STANDARD_ERROR = 0.5
 
 
 class _Spectral(Factors):
@@ -50,7 +50,7 @@ class _Spectral(Factors):
         return matvec(self.vectors, self.inverses * vecmat(vector, self.vectors))
 
 
-class _Curvature(NamedTuple):
+class _Scaled(NamedTuple):
     """All in the free unknowns, times `scale`."""
 
     scale: Vector
@@ -58,6 +58,7 @@ class _Curvature(NamedTuple):
     gradient: Vector
     values: Vector  # the eigenvalues, least first
     vectors: Matrix
+    whole: Curvature | None  # as it came with the evaluation, if it did
 
 
 def _lengths(hessian: Matrix) -> Vector:
@@ -68,7 +69,7 @@ def _lengths(hessian: Matrix) -> Vector:
     return jnp.maximum(own, _LEAST_LENGTH * coupled)
 
 
-def _curvatures(data: _Curvature, epsilon: float) -> tuple[Vector, Vector]:
+def _curvatures(data: _Scaled, epsilon: float) -> tuple[Vector, Vector]:
     """The eigenvalues, and their rounding errors.
 
     As Rayleigh quotients `v . H v`, small ones are not swamped by the largest's error.
@@ -91,11 +92,11 @@ class HessianModel(Quadratic):
     def derivative(self) -> Derivative:
         return "gradient"
 
-    def _step(self, data: _Curvature, shift: Any, inverses: Vector) -> Vector:
+    def _step(self, data: _Scaled, shift: Any, inverses: Vector) -> Vector:
         matrix = data.hessian + shift * jnp.eye(len(inverses), dtype=inverses.dtype)
         return -self.solve(matrix, _Spectral(data.vectors, inverses), data.gradient)
 
-    def _newton(self, data: _Curvature, rounding: Vector) -> tuple[Vector, Scalar]:
+    def _newton(self, data: _Scaled, rounding: Vector) -> tuple[Vector, Scalar]:
         """The step and its decrease, given the `rounding` of the scaled gradient."""
         epsilon = self.problem.epsilon
         values, least = _curvatures(data, epsilon)
@@ -114,11 +115,27 @@ class HessianModel(Quadratic):
             jnp.where(saddle | overflowed, jnp.inf, decrease),
         )
 
-    def hessian_in(self, seen: Evaluation) -> Matrix:
-        return self.problem.hessian(seen.y)
+    @property
+    def _differences(self) -> bool:
+        return not self.differentiable and self.problem.is_costly
+
+    def evaluate(self, y: Vector, probing: Flag) -> Evaluation:
+        plain = partial(super().evaluate, probing=probing)
+        return self.problem.with_curvature(plain, y) if self._differences else plain(y)
+
+    def blank(self, y: Vector) -> Evaluation:
+        curvature = Curvature.blank(y) if self._differences else None
+        return super().blank(y)._replace(curvature=curvature)
+
+    def curvature(self, here: Local, probes: Any) -> Curvature | None:
+        return here.data.whole
 
     def at(self, seen: Evaluation, least_lengths: Any = 0) -> Local:
-        here, hessian = Slope(self.problem).at(seen), self.hessian_in(seen)
+        here, whole = Slope(self.problem).at(seen), seen.curvature
+        if whole is None and self._differences:  # another method says what is evaluated
+            hessian = self.problem.differenced(seen.y).hessian
+        else:
+            hessian = self.problem.hessian(seen.y) if whole is None else whole.hessian
         merit = finite_or_worst(here.merit, hessian)
         free = self.problem.free(here.y, here.gradient)
         kept = True if free is None else free[:, None] & free[None]
@@ -127,7 +144,8 @@ class HessianModel(Quadratic):
         scale = without_zeros(lengths)
         scaled = hessian / scale[:, None] / scale[None]
         spectrum = jnp.linalg.eigh(lax.stop_gradient(scaled))
-        data = _Curvature(scale, scaled, mask(free, here.gradient) / scale, *spectrum)
+        gradient = mask(free, here.gradient) / scale
+        data = _Scaled(scale, scaled, gradient, *spectrum, whole)
         rounding = matvec(jnp.abs(hessian), self.problem.spacing(here.y)) / scale
         newton, decrement = self._newton(data, lax.stop_gradient(rounding))
         known = here.y, merit, here.gradient, mask(free, newton)
@@ -138,7 +156,7 @@ class HessianModel(Quadratic):
 
     def restricted_step(self, here: Local, radius: Scalar) -> Vector:
         """The model's minimum within the radius (Nocedal and Wright, section 4.3)."""
-        data: _Curvature = here.data
+        data: _Scaled = here.data
         parts = lax.stop_gradient(vecmat(data.gradient, data.vectors)) / radius
         lowest = jnp.minimum(data.values[0], 0)
         gaps = data.values - lowest
@@ -196,15 +214,15 @@ class HessianModel(Quadratic):
         return jnp.where(radius > 0, radius, norm(scale))
 
 
-class LikelihoodModel(HessianModel):
+class LikelihoodModel(OfLikelihood, HessianModel):
     """Minus a log likelihood, whose evaluations bring their Hessian with them.
 
     Its scaled unknowns are in standard errors, more or less.
     """
 
-    def hessian_in(self, seen: Evaluation) -> Matrix:
-        assert seen.hessian is not None
-        return seen.hessian
+    def blank(self, y: Vector) -> Evaluation:
+        zeros, unknown = jnp.zeros_like(y), jnp.full(1, jnp.nan, y.dtype)
+        return Evaluation(y, unknown, [], zeros, None, Curvature.blank(y), zeros)
 
     def at(self, seen: Evaluation, least_lengths: Any = 0) -> Local:
         # The information gives a scale also where the cost happens not to curve.
@@ -212,7 +230,7 @@ class LikelihoodModel(HessianModel):
         informed = jnp.sqrt(seen.information)
         return super().at(seen, jnp.fmax(least_lengths / 2, informed))
 
-    def _newton(self, data: _Curvature, rounding: Vector) -> tuple[Vector, Scalar]:
+    def _newton(self, data: _Scaled, rounding: Vector) -> tuple[Vector, Scalar]:
         """The Hessian is no better than the solves inside an evaluation."""
         epsilon = self.problem.epsilon
         values = jnp.maximum(jnp.abs(data.values), epsilon ** (2 / 3))
@@ -224,16 +242,6 @@ class LikelihoodModel(HessianModel):
         return jnp.where(saddle, jnp.inf, step / data.scale), jnp.where(
             saddle, jnp.inf, decrease
         )
-
-    def error(self, tolerance: Tolerance, here: Local, correction: Vector) -> Scalar:
-        """Against the root of `rtol`, as a number of standard errors."""
-        return jnp.sqrt(2 * here.decrement / tolerance.rtol)
-
-    def rounding(self, here: Local) -> Scalar:
-        return MANY_ROUNDINGS * self.problem.epsilon * jnp.abs(here.merit)
-
-    def noise(self, here: Local, first_merit: Scalar) -> Scalar:
-        return _ONE_STANDARD_ERROR + self.rounding(here)
 
     def first_radius(self, here: Local, scale: Vector) -> Scalar:
         return jnp.maximum(norm(here.data.gradient), 1)

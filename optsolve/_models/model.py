@@ -83,6 +83,12 @@ class Model(eqx.Module):
         """What each evaluation should come with."""
         return None
 
+    def evaluate(self, y: Vector, probing: Flag) -> Evaluation:
+        return self.problem.evaluate(y, self.derivative)
+
+    def blank(self, y: Vector) -> Evaluation:
+        return self.problem.blank(y, self.derivative)
+
     def at(self, seen: Evaluation) -> Local:
         merit = self.problem.optimality.merit(seen.value)
         return Local(seen.y, finite_or_worst(merit, seen.y))
@@ -96,6 +102,10 @@ class Model(eqx.Module):
 
     def exact_factors(self, here: Local) -> LUFactors | None:
         """Those of the true Jacobian at `here`, if it holds them."""
+
+    def curvature(self, here: Local, probes: Any) -> Any:
+        """What a fit's errors can use in place of another call of the function, given
+        the certificate's memory: a `Curvature`, or columns with the Gram matrix of `J`."""
 
     def weight(self, here: Local) -> Any:
         """What turns the gradient of `merit` into that of the objective."""

@@ -1,5 +1,6 @@
 """The Lagrangian of a constrained problem, and its derivatives."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from optsolve._jax.closure import trace
-from optsolve._linear.vectors import Vector, divide, dot
+from optsolve._linear.vectors import Vector, dot
 from optsolve._problem.constraints import KKT, Rows
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, LeastSquares, Minimum, Optimality
@@ -47,25 +47,15 @@ def weighted_constraints(problem: Problem, duals: Rows, y: Vector) -> Problem:
     return _derived(problem, weighted, Minimum(problem.box))
 
 
-def _differenced(problem: Problem, y: Vector, size: Vector) -> Float[Array, "n n"]:
-    """The Hessian from differences of the gradient, at points within the bounds."""
-    step = problem.epsilon**0.5 * size
-    up, down = problem.project(y + step), problem.project(y - step)
-    moved = jnp.where(up - y >= y - down, up, down)
-    points = jnp.where(np.eye(len(y) + 1, len(y), dtype=bool), moved[None], y[None])
-    gradients = lax.map(lambda y: problem.with_gradient(y)[1], points)
-    rows = divide(gradients[:-1] - gradients[-1:], (moved - y)[:, None])
-    known = (moved != y)[:, None] & (moved != y)[None]
-    return jnp.where(known, (rows + rows.T) / 2, 0)
-
-
-def hessian(problem: Problem, y: Vector, size: Vector) -> Float[Array, "n n"]:
+def hessian(problem: Problem, y: Vector) -> Float[Array, "n n"]:
     """The objective's Hessian, even if it has only first derivatives."""
-    try:
-        return trace(problem.hessian, y)(y)
-    except (TypeError, ValueError, RuntimeError, NotImplementedError):
+    if not problem.is_costly:
         # The gradient has been traced already, so only its derivative can be at fault.
-        return _differenced(problem, y, size)
+        with contextlib.suppress(
+            TypeError, ValueError, RuntimeError, NotImplementedError
+        ):
+            return trace(problem.hessian, y)(y)
+    return problem.differenced(y).hessian
 
 
 def _kkt_conditions(problem: Problem, y: Vector, side: Array, held: Array) -> KKT:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.closure import Closure
 from optsolve._jax.manual_axes import vary, varying_axes
-from optsolve._jax.modes import Modes, forward_variant, supported_modes
+from optsolve._jax.modes import Modes, forward_variant, is_costly, supported_modes
 from optsolve._linear.direct import DENSE_LIMIT
 from optsolve._linear.krylov import function_operator, options_for
 from optsolve._linear.sparse import SparseMatrix, is_sparse
@@ -21,12 +21,14 @@ from optsolve._linear.structured.base import Structured
 from optsolve._linear.vectors import Vector, mask
 from optsolve._problem.compression import Compression
 from optsolve._problem.constraints import Constraints
+from optsolve._problem.differences import Curvature, hessian_by_differences
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, Kind, Optimality
 from optsolve._xla import at_identity, once
 
-# Up to this many unknowns, forward mode beats a checkpointed reverse pass.
-_FEW_DIRECTIONS = 8
+# Up to this many unknowns, forward mode answers sooner than a checkpointed reverse
+# pass, which takes twice as long to compile.
+_FEW_DIRECTIONS = 20
 
 
 class Point(NamedTuple):
@@ -53,7 +55,7 @@ class Evaluation(NamedTuple):
     extras: list[Array]
     gradient: Vector | None = None  # of the objective
     jacobian: Float[Array, "m n"] | None = None
-    hessian: Float[Array, "n n"] | None = None  # if it comes with the value
+    curvature: Curvature | None = None  # if it comes with the value
     information: Vector | None = None  # likewise, the diagonal of Fisher's
     usable: Any = None  # false if these stand in for numbers that were not finite
 
@@ -224,11 +226,7 @@ class Problem(eqx.Module):
         }
         return Evaluation(y, value, extras, **slopes)
 
-    def evaluate(
-        self, y: Vector, derivative: str | None, last: Any, afresh: Any
-    ) -> Evaluation:
-        """A subclass may start its work from `last`, the best answer so far. If
-        `afresh`, the result must not depend on that."""
+    def evaluate(self, y: Vector, derivative: str | None) -> Evaluation:
         if derivative == "gradient":
             value, gradient, extras = self.with_gradient(y)
             return Evaluation(y, once(value), extras, gradient=once(gradient))
@@ -271,6 +269,26 @@ class Problem(eqx.Module):
             return value, (rows * weights(value)[None]).sum(1), extras
         value, pull, extras = jax.vjp(self.function, y, has_aux=True)
         return value, pull(weights(value))[0], extras
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether to take differences of first derivatives in place of second ones."""
+        return is_costly(self.function)
+
+    def with_curvature(self, seen_at: Any, y: Vector, wanted: Any = True) -> Evaluation:
+        """`seen_at(y)`, which has the gradient. If `wanted`, with its differences."""
+
+        def function(y: Vector) -> tuple[Evaluation, tuple[Array, Array]]:
+            seen = seen_at(y)
+            return seen, (self.objective(seen.value)[None], seen.gradient[None])
+
+        seen, curvature = hessian_by_differences(function, y, self.box, wanted)
+        return seen._replace(curvature=curvature)
+
+    def differenced(self, y: Vector) -> Curvature:
+        seen = self.with_curvature(lambda y: self.evaluate(y, "gradient"), y)
+        assert seen.curvature is not None
+        return seen.curvature
 
     def hessian(self, y: Vector) -> Float[Array, "n n"]:
         check_dense_size(self.size, self.size, "Hessian", "Use `optsolve.LBFGS`.")

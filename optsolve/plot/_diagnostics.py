@@ -18,7 +18,7 @@ from optsolve._fits.individuals import (
     without_any_gaps,
 )
 from optsolve._fits.mixed.fit import MixedFit
-from optsolve._fits.mixed.subject import noise_sd
+from optsolve._fits.noise import noise_sd
 from optsolve._fits.residuals import predict
 from optsolve._solution import check_concrete
 from optsolve.plot._figure import SOLVED, panels_for

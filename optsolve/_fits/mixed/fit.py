@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from optsolve._api.unknowns import split_unknowns
+from optsolve._fits.covariance import safe_sqrt
 from optsolve._fits.fit import Fit, Uncertainty, estimate_columns
-from optsolve._fits.mixed.population import Random
-from optsolve._fits.mixed.subject import noise_sd
-from optsolve._fits.noise import GivenLikelihood
-from optsolve._linear.vectors import Vector
+from optsolve._fits.mixed.effects import Random
+from optsolve._fits.mixed.marginal import Approximation
+from optsolve._linear.vectors import divide
 from optsolve._problem.layout import Layout
 from optsolve._solution import (
     RESULTS,
@@ -28,32 +28,25 @@ if TYPE_CHECKING:
     import pandas
 
 
-class ResidualNoise(GivenLikelihood):
-    levels: dict[str, Array]  # empty for a density of the user's
-
-    def check_prediction(self, sigma: Any) -> None:
-        if not self.levels:
-            super().check_prediction(sigma)
-        if sigma is not None:
-            raise ValueError("`sigma` would be ignored: a `MixedFit` has its `noise`.")
-
-    def variance(
-        self, fun: PyTree, dof: Int[Array, ""], predicted: Vector, sigma: Vector | None
-    ) -> Vector:
-        levels = {name: x.astype(predicted.dtype) for name, x in self.levels.items()}
-        return jnp.square(noise_sd(levels, predicted))
-
-
 class Variation(NamedTuple):
     """Over the flat effects. A pair is an estimate and its standard error."""
 
+    factor: Float[Array, "k k"]  # of their covariance: lower triangular
     spread: tuple[Float[Array, " k"], Float[Array, " k"]]
     correlation: tuple[Float[Array, "k k"], Float[Array, "k k"]]
     noise_stderr: dict[str, Array]
+
+
+class Individuals(NamedTuple):
     effects: tuple[Float[Array, "individuals k"], Float[Array, "individuals k"]]
-    shrinkage: Float[Array, " k"]
     observed: Bool[Array, " individuals"]
     failed: Bool[Array, " individuals"]
+
+
+@jax.jit
+def _shrinkage(people: Individuals, spread: Float[Array, "*batch k"]) -> Array:
+    scaled = divide(people.effects[0], spread[..., None, :])
+    return 1 - safe_sqrt(scaled.var(-2, ddof=1, where=people.observed[..., None]))
 
 
 class MixedFit(Fit):
@@ -65,10 +58,11 @@ class MixedFit(Fit):
     the noise, but not the spread between individuals.
 
     Attributes:
-        spread: The effects' standard deviations, shaped like `random`.
+        spread: The effects' standard deviations, shaped like `random`. A shared
+            one is a scalar.
         spread_stderr: Their standard errors.
         effect_correlation: The effects' correlation matrix, in the order of
-            `jax.tree.leaves(spread)`.
+            `jax.tree.leaves(effects)`.
         noise: A dict of `"additive"` and `"proportional"` standard deviations, as far
             as the model has them.
         noise_stderr: Their standard errors.
@@ -82,7 +76,9 @@ class MixedFit(Fit):
     """
 
     _variation: Variation
+    _people: Individuals
     _random: Random = eqx.field(static=True)
+    _how: Approximation = eqx.field(static=True)
 
     def __init__(
         self,
@@ -90,18 +86,21 @@ class MixedFit(Fit):
         uncertainty: Uncertainty,
         level: float,
         variation: Variation,
+        people: Individuals,
         random: Random,
+        how: Approximation,
     ):
         super().__init__(solution, uncertainty, level)
-        self._variation, self._random = variation, random
+        self._variation, self._people = variation, people
+        self._random, self._how = random, how
 
     @property
     def spread(self) -> PyTree:
-        return self._random.unflatten(self._variation.spread[0])
+        return self._random.unflatten(self._variation.spread[0], pooled=True)
 
     @property
     def spread_stderr(self) -> PyTree:
-        return self._random.unflatten(self._variation.spread[1])
+        return self._random.unflatten(self._variation.spread[1], pooled=True)
 
     @property
     def effect_correlation(self) -> Float[Array, "k k"]:
@@ -109,8 +108,7 @@ class MixedFit(Fit):
 
     @property
     def noise(self) -> dict[str, Array]:
-        assert isinstance(self._noise, ResidualNoise)
-        return dict(self._noise.levels)
+        return dict(getattr(self._noise, "levels", {}))
 
     @property
     def noise_stderr(self) -> dict[str, Array]:
@@ -118,24 +116,28 @@ class MixedFit(Fit):
 
     @property
     def effects(self) -> PyTree:
-        return self._random.unflatten(self._variation.effects[0])
+        return self._random.unflatten(self._people.effects[0])
 
     @property
     def effect_stderr(self) -> PyTree:
-        return self._random.unflatten(self._variation.effects[1])
+        return self._random.unflatten(self._people.effects[1])
 
     @property
     def shrinkage(self) -> PyTree:
-        return self._random.unflatten(self._variation.shrinkage)
+        return self._random.unflatten(self._flat_shrinkage)
+
+    @property
+    def _flat_shrinkage(self) -> Float[Array, " k"]:
+        return _shrinkage(self._people, self._variation.spread[0])
 
     @property
     def _individuals(self) -> int:
-        return self._variation.observed.shape[-1]
+        return self._people.observed.shape[-1]
 
     def _individual(self, params: PyTree, index: Any) -> PyTree:
         unknowns, others = split_unknowns(params)
         layout = Layout.of(unknowns)
-        effects = self._random.scattered(self._variation.effects[0][index])
+        effects = self._random.scattered(self._people.effects[0][index])
         flat = layout.flatten(unknowns) + effects.astype(layout.dtype)
         return eqx.combine(layout.unflatten(flat), others)
 
@@ -144,11 +146,18 @@ class MixedFit(Fit):
         names = [name for name, _ in named_entries(self._stderr, axes, "p")]
         return [names[i] for i in self._random.places]
 
+    def _spread_names(self) -> dict[str, list[int]]:
+        """The effects that have each spread. A shared one is named after its array."""
+        names, random = self._effect_names(), self._random
+        shape = lambda group: random.slot_of(group[0]).shape
+        pooled = lambda group: random.slot_of(group[0]).shared and shape(group)
+        name = lambda x: names[x[0]].rpartition("[")[0] if pooled(x) else names[x[0]]
+        return {name(group): group for group in random.spreads}
+
     def _columns(self, axes: int) -> Iterator[tuple[str, np.ndarray]]:
         yield from super()._columns(axes)
         spreads = np.moveaxis(np.asarray(self._variation.spread), -1, 0)
-        pairs = zip(self._effect_names(), spreads, strict=True)
-        rest = {f"{name}_spread": x for name, x in pairs}
+        rest = {f"{k}_spread": spreads[x[0]] for k, x in self._spread_names().items()}
         rest |= {f"{k}_noise": (x, self.noise_stderr[k]) for k, x in self.noise.items()}
         for name, pair in rest.items():
             yield from estimate_columns([{name: np.asarray(x)} for x in pair], axes)
@@ -163,8 +172,8 @@ class MixedFit(Fit):
         check_concrete(self, "to_frame")
         if np.ndim(self.success):
             return super().to_frame()
-        variation, width = self._variation, float(self._width())
-        effects, errors = (np.asarray(x).T for x in variation.effects)
+        people, width = self._people, float(self._width())
+        effects, errors = (np.asarray(x).T for x in people.effects)
         typical, columns = dict(named_entries(self.value, 0, "p")), []
         for name, effect, error in zip(
             self._effect_names(), effects, errors, strict=True
@@ -174,11 +183,9 @@ class MixedFit(Fit):
             columns += estimate_columns([{name: x} for x in found], 1)
             columns.append((f"{name}_effect", effect))
         codes = np.where(
-            variation.observed, to_code(self.result), to_code(RESULTS.no_data)
+            people.observed, to_code(self.result), to_code(RESULTS.no_data)
         )
         table = frame(codes, columns)
-        return (
-            table if self.success else table.assign(failed=np.asarray(variation.failed))
-        )
+        return table if self.success else table.assign(failed=np.asarray(people.failed))
 
     __repr__ = Solution.__repr__

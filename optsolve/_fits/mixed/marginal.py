@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from optsolve._api.entry_points import minimise
-from optsolve._batching.control import select, while_loop
-from optsolve._fits.mixed.subject import Row, Study
+from optsolve._batching.control import select
+from optsolve._fits.covariance import safe_sqrt
+from optsolve._fits.mixed.subject import Subject
+from optsolve._linear.cholesky import inverse_root
 from optsolve._linear.vectors import (
     Flag,
     Matrix,
@@ -29,19 +30,16 @@ from optsolve._linear.vectors import (
     all_finite,
     count,
     dot,
-    epsilon,
     matmul,
     matvec,
     vecmat,
 )
-from optsolve._methods.quasi_newton import BFGS
 from optsolve._problem.problem import jacobian_rows
 from optsolve._xla import once
 
 # A solve that noise stops this many conditional standard deviations from the mode still
 # gives the cost to the square of that.
 _NEAR_MODE = 0.1
-_OTHER_MODE = 0.01  # a joint log density that is higher by this much is another peak's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,32 +48,28 @@ class Approximation:
     nodes: int
 
 
+class Terms(NamedTuple):
+    """What adds up over the individuals."""
+
+    cost: Scalar
+    gradient: Vector
+    hessian: Float[Array, "n n"]
+    products: Float[Array, "n n"]  # of each one's gradient with itself
+    individuals: Int[Array, ""]  # that have any
+    observations: Int[Array, ""]
+    failures: Int[Array, ""]
+
+
 class Mode(NamedTuple):
     u: Float[Array, " k"]
-    root: Matrix  # `root^T root` is the conditional covariance of `u`
     slope: Float[Array, "k n"]  # of `u` in `theta`
+    effects: Float[Array, " k"]
+    stderr: Float[Array, " k"]  # of those, given the population
 
 
 class Marginal(NamedTuple):
-    cost: Scalar
-    score: Vector
-    hessian: Float[Array, "n n"]
+    terms: Terms
     mode: Mode
-    found: Flag
-
-
-def inverse_root(matrix: Matrix) -> tuple[Matrix, Scalar]:
-    """`R^-T` and `log det R`, for the Cholesky factor; NaN unless positive definite.
-
-    It is unrolled, since the matrix is small and is differentiated twice.
-    """
-    size, rows, pivots = len(matrix), [], []
-    rest = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
-    for _ in range(size):
-        pivots.append(rest[0, 0])
-        rows.append(rest[0, -size:] * lax.rsqrt(pivots[-1]))
-        rest = rest[1:, 1:] - (rest[1:, :1] / pivots[-1]) * rest[:1, 1:]
-    return jnp.stack(rows), jnp.log(jnp.stack(pivots)).sum() / 2
 
 
 @functools.cache
@@ -88,54 +82,73 @@ def _hermite_grid(nodes: int, effects: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _curvature(
-    study: Study, row: Row, expected: bool, u: Vector, theta: Vector
+    subject: Subject, expected: bool, u: Vector, theta: Vector
 ) -> tuple[Scalar, Vector, Matrix]:
     """The joint cost, its gradient in `u`, and its Hessian or expected information."""
-    joint = lambda u: study.joint(row, u, theta)
+    joint = lambda u: subject.joint(u, theta)
     if not expected:
         both = jax.value_and_grad(lambda u: joint(u)[0])
         (cost, gradient), (_, hessian) = jacobian_rows(both, u)
         return cost, gradient, hessian
     (cost, moments), (gradient, slopes) = jacobian_rows(joint, u)
-    # A normal observation has information `1 / sd^2` on its mean and `2 / sd^2` on
-    # `sd`.
-    weights = np.sqrt([[1], [2]]).astype(u.dtype) / moments[1][None]
-    rows = (slopes * weights[None]).reshape(len(u), -1)
+    weights = subject.row.observed.weights(*moments)[1:]
+    in_mean, in_sd = (
+        w[None] * x[:, None] for w, x in zip(weights, slopes, strict=True)
+    )
+    rows = (in_mean + in_sd).reshape(len(u), -1)
     return cost, gradient, matmul(rows, rows.T) + jnp.eye(len(u), dtype=u.dtype)
 
 
 def _cost(
-    study: Study, row: Row, how: Approximation, u: Vector, theta: Vector
+    subject: Subject, how: Approximation, u: Vector, theta: Vector
 ) -> tuple[Scalar, tuple[Vector, Matrix]]:
     """`F`, then `g` and the root of the conditional covariance."""
-    cost, gradient, curvature = _curvature(study, row, how.expected, u, theta)
+    cost, gradient, curvature = _curvature(subject, how.expected, u, theta)
     root, log_det = inverse_root(once(curvature))
-    if how.nodes > 1:
+    if how.nodes > 1:  # the nodes are too far off for a cubic
         points, logs = (x.astype(u.dtype) for x in _hermite_grid(how.nodes, len(u)))
-        at = lambda z: study.joint(row, u + vecmat(z, root), theta)[0]
+        exact = subject._replace(cubic=None)
+        at = lambda z: exact.joint(u + vecmat(z, root), theta)[0]
         cost = -jax.nn.logsumexp(logs - jax.vmap(at)(jnp.asarray(points)))
     return cost + log_det, (gradient, root)
 
 
-def joint_gradient(study: Study, row: Row, u: Vector, theta: Vector) -> Vector:
-    return jax.grad(lambda u: study.joint(row, u, theta)[0])(u)
-
-
-def mode_response(study: Study, row: Row, u: Vector, theta: Vector) -> tuple[Any, ...]:
+def _mode_response(subject: Subject, u: Vector, theta: Vector) -> tuple[Any, ...]:
     """`g`, `H^-1` and `du/dtheta`."""
-    both = jax.grad(lambda u, theta: study.joint(row, u, theta)[0], (0, 1))
+    both = jax.grad(lambda u, theta: subject.joint(u, theta)[0], (0, 1))
     (gradient, _), (hessian, cross) = jacobian_rows(lambda u: both(u, theta), u)
     root = inverse_root(hessian)[0]
     inverse = matmul(root.T, root)
     return gradient, inverse, -matmul(inverse, cross)
 
 
+def mode_inverse(subject: Subject, u: Vector, theta: Vector) -> Matrix:
+    return _mode_response(subject, u, theta)[1]
+
+
+def following(subject: Subject, inverse: Matrix, u: Vector, theta: Vector) -> Vector:
+    """The mode `u`, with the tangent that keeps it one. `inverse` is `H^-1` there."""
+    gradient = jax.grad(lambda u: subject.joint(u, theta)[0])(u)
+    return u - matvec(inverse, gradient - lax.stop_gradient(gradient))
+
+
+def conditional_root(
+    subject: Subject, how: Approximation, u: Vector, theta: Vector
+) -> Matrix:
+    """`root^T root` is the covariance of the effects, given the observations."""
+    root = inverse_root(_curvature(subject, how.expected, u, theta)[2])[0]
+    return matmul(root, subject.population.parts(theta).factor.T)
+
+
 def expand(
-    study: Study, row: Row, how: Approximation, u: Vector, theta: Vector
+    subject: Subject, how: Approximation, u: Vector, theta: Vector, on_kink: Flag
 ) -> Marginal:
-    """The marginal cost to second order, given the mode `u`."""
-    gradient, inverse, slope = mode_response(study, row, u, theta)
-    cost = functools.partial(_cost, study, row, how)
+    """The marginal cost to second order, given the mode `u`.
+
+    Beside a kink, it is that of the smooth cost on the side where `u` is.
+    """
+    gradient, inverse, slope = _mode_response(subject, u, theta)
+    cost = functools.partial(_cost, subject, how)
     in_u, (_, root) = jax.grad(cost, has_aux=True)(u, theta)
     multipliers = -matvec(inverse, in_u)
 
@@ -146,41 +159,14 @@ def expand(
     both = jax.value_and_grad(lagrangian)
     (value, score), (_, hessian) = jacobian_rows(both, jnp.zeros_like(theta))
     decrement = dot(gradient, matvec(inverse, gradient))
+    found = on_kink | (decrement <= _NEAR_MODE**2)
+    found &= all_finite(value + hessian + score[None])
     # The multipliers' term is the first correction for what is left of `g`.
-    found = (decrement <= _NEAR_MODE**2) & all_finite(value + hessian + score[None])
-    result = Marginal(
-        value + decrement / 2, score, hessian, Mode(u, root, slope), found
-    )
-    blank = jax.tree.map(jnp.zeros_like, result)
-    prior = blank.mode._replace(root=jnp.eye(len(u), dtype=u.dtype))
-    return select(row.observed, result, blank._replace(mode=prior, found=np.True_))
-
-
-def _shifted(z: Vector, args: tuple) -> Scalar:
-    study, row, theta, start, root = args
-    return study.joint(row, start + vecmat(z, root), theta)[0]
-
-
-def find_mode(
-    study: Study, row: Row, theta: Vector, start: Vector, root: Matrix, recheck: Flag
-) -> Vector:
-    """The mode from `start`, in units in which the last mode's peak was round.
-
-    With `recheck` it is also sought from the typical values, in case the individual was
-    led onto a lesser peak on the way.
-    """
-    tolerance = epsilon(theta.dtype) ** 0.5
-    solver = BFGS(rtol=tolerance, atol=tolerance)
-
-    def attempt(carry: tuple) -> tuple:
-        tries, best, least = carry
-        origin = jnp.where(tries == 0, start, 0)
-        args = study, row, theta, origin, root
-        found = minimise(_shifted, solver, jnp.zeros_like(start), args, throw=False)
-        better = (tries == 0) | (found.fun < least - _OTHER_MODE)
-        u = jnp.where(better, origin + vecmat(found.value, root), best)
-        return tries + 1, u, found.fun
-
-    wanted = lambda carry: row.observed & (carry[0] <= recheck.astype(np.int32))
-    first = count(), start, jnp.zeros((), theta.dtype)
-    return while_loop(wanted, attempt, first, (study, row, theta))[1]
+    sums = value + decrement / 2, score, hessian, score[:, None] * score[None]
+    terms = Terms(*sums, count(1), subject.row.count, (~found).astype(np.int32))
+    factor, seen = subject.population.parts(theta).factor, subject.row.count > 0
+    root = jnp.where(seen, root, jnp.eye(len(u), dtype=u.dtype))
+    stderr = safe_sqrt(jnp.square(matmul(root, factor.T)).sum(0))
+    own = terms, u, slope, matvec(factor, u)
+    terms, *mode = select(seen, own, jax.tree.map(jnp.zeros_like, own))
+    return Marginal(terms, Mode(*mode, stderr))

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import PyTree
 
 from optsolve._api.arguments import accepts
-from optsolve._api.compilation import compiled
+from optsolve._api.compilation import compiled, is_eager
+from optsolve._api.failure import advice
 from optsolve._api.flatten import Statement
 from optsolve._api.solve import Settings
 from optsolve._batching.errors import raise_if
-from optsolve._fits.data import Model, checked_data
-from optsolve._fits.front_end import Entry
+from optsolve._fits.data import Data, Model, checked_data
+from optsolve._fits.front_end import Entry, starting_values
 from optsolve._fits.individuals import (
     call_model,
     count_individuals,
@@ -25,22 +23,20 @@ from optsolve._fits.individuals import (
     with_float_data,
 )
 from optsolve._fits.intervals import Inference, check_choice
+from optsolve._fits.mixed.cohort import Cohort, Held, Traced
+from optsolve._fits.mixed.effects import checked_random, with_blocks
 from optsolve._fits.mixed.estimate import Likelihood, estimate, unstarted
 from optsolve._fits.mixed.fit import MixedFit
 from optsolve._fits.mixed.marginal import Approximation
-from optsolve._fits.mixed.population import (
-    NOISE_TERMS,
-    Population,
-    Random,
-    checked_random,
-)
+from optsolve._fits.mixed.outer import small_program
+from optsolve._fits.mixed.population import NOISE_TERMS
 from optsolve._fits.mixed.report import assembled
-from optsolve._fits.mixed.subject import Row, Study, predictions, traced
-from optsolve._linear.vectors import Vector
+from optsolve._fits.mixed.start import Start, glance, inherited, starting
+from optsolve._fits.mixed.subject import predictions
+from optsolve._jax.closure import is_tracer
 from optsolve._methods.levenberg_marquardt import LevenbergMarquardt
-from optsolve._problem.optimality import Box
-from optsolve._problem.problem import Problem, check_dense_size
-from optsolve._solution import RESULT_NAMES, RESULTS, from_code, to_code
+from optsolve._problem.problem import check_dense_size
+from optsolve._solution import RESULT_NAMES, SUCCESS, to_code
 
 _MOST_POINTS = 10_000  # of quadrature, for each individual
 _MOST_NODES = 100  # beyond, the outer weights underflow
@@ -48,75 +44,106 @@ _MOST_EFFECTS = 32  # their factorisation is unrolled
 
 
 class _Options(NamedTuple):
-    random: Random
-    correlated: bool
+    start: Start
     how: Approximation
     inference: Inference
-    max_steps: int | None
-    throw: bool
-    progress: bool
 
 
-def _starting_noise(problem: Problem, rows: Row, typical: Vector, noise: Any) -> dict:
-    """As if the individuals did not differ, which errs on the safe, large side."""
-    if callable(noise):
-        return {}
-    function, typical = problem.function, problem.project(typical)
-    mean = jax.vmap(lambda row: function(row.x, typical)[0])(rows)
-    used = jnp.isfinite(mean - rows.y) & (True if rows.mask is None else rows.mask)
-    size = lambda x: jnp.sqrt(jnp.square(x).mean(where=used))
-    sizes = {
-        "additive": size(mean - rows.y),
-        "proportional": size((mean - rows.y) / jnp.hypot(mean, rows.y).clip(1e-30)),
-    }
-    usable = lambda x: lax.stop_gradient(jnp.where(x > 0, x, 1))
-    return {name: usable(sizes[name]) for name in NOISE_TERMS[noise]}
-
-
-def _widened(box: Box | None, theta: Vector) -> Box:
-    """Bounds on the typical values, and none on the rest of `theta`."""
-    far = jnp.full_like(theta, np.inf)
-    if box is None:
-        return Box(-far, far, False)
-    own = np.s_[: len(box.lower)]
-    return Box(
-        (-far).at[own].set(box.lower), far.at[own].set(box.upper), box.may_freeze
+def _fitted(
+    cohort: Cohort, statement: Statement, settings: Settings, options: _Options
+) -> tuple[MixedFit, None]:
+    start, how, inference = options
+    each = cohort.map(glance, start.random)
+    begin = small_program(starting, cohort.held)
+    population, theta, box = begin(start, cohort.summed(each))
+    check_dense_size(
+        len(each.finite), len(theta) ** 2, "array of Hessians", "Fit fewer."
     )
+    likelihood = Likelihood(cohort, population, box, how)
+    first = unstarted(cohort, theta, len(population.basis), each.observations)
+    limit = settings.max_steps
+    found = estimate(likelihood, first, limit, settings.throw, settings.progress)
+    return assembled(statement, likelihood, found, inference, limit), None
 
 
 @partial(compiled, uses=call_model)
-def _compiled(
-    statement: Statement, noise: Any, spreads: Vector, options: _Options
-) -> MixedFit:
-    data = with_float_data(statement.args, statement.whole(statement.unknowns), noise)
+def _compiled(statement: Statement, *rest: Any) -> tuple[MixedFit, None]:
+    data = with_float_data(statement.args, statement.whole(statement.unknowns))
     statement = dataclasses.replace(statement, args=data)
-    problem, typical, density, rows = traced(statement, noise)
-    spreads = lax.stop_gradient(spreads.astype(typical.dtype))
-    levels = _starting_noise(problem, rows, typical, noise)
-    population = Population(spreads, levels, options.random, options.correlated)
-    theta = population.start(typical)
-    check_dense_size(len(rows.y), len(theta) ** 2, "array of Hessians", "Fit fewer.")
-    study = Study(problem, density, population)
-    likelihood = Likelihood(study, rows, _widened(problem.box, theta), options.how)
-    start = unstarted(theta, len(rows.y), len(spreads))
-    found = estimate(likelihood, start, *options[-3:])
-    return assembled(statement, likelihood, found, options.inference, options.max_steps)
+    return _fitted(Traced.of(statement), statement, *rest)
+
+
+def with_noise(
+    data: Data, noise: Any, earlier: MixedFit | None
+) -> tuple[Data, tuple[str, ...]]:
+    """`data` with any density of the user's, and the noise levels to estimate."""
+    if data.sigma is not None or data.covariance is not None:
+        raise TypeError(
+            "`sigma` must be a function `(predicted, x, params)` here. Put known "
+            'standard deviations in `x`, and pass `lambda _, x, p: x["sd"]`.'
+        )
+    if data.sigma_of is not None:
+        if noise is not None:
+            raise ValueError("`sigma` replaces `noise`. Give one of them.")
+        return data, ()
+    if noise is None and earlier is not None:
+        if not earlier.noise:
+            raise ValueError(
+                "The earlier fit had a function as `sigma` or `noise`, and a result "
+                "holds arrays only. Pass that function again."
+            )
+        return data, tuple(earlier.noise)
+    if not callable(noise):
+        check_choice(
+            "noise", "additive" if noise is None else noise, tuple(NOISE_TERMS)
+        )
+        return data, NOISE_TERMS[noise or "additive"]
+    if not accepts(noise, 4):
+        raise TypeError(
+            "`noise` must take four arguments, `(y, predicted, x, params)`. A function "
+            "that gives standard deviations goes in `sigma`."
+        )
+    if data.below is not None:
+        raise ValueError(
+            "`below` and `above` need normal noise. With your own `noise`, put the "
+            "flags in `x` and return the log probability there."
+        )
+    return dataclasses.replace(data, density=noise), ()
+
+
+def _checked_start(
+    statement: Statement,
+    random: Any,
+    correlated: Any,
+    levels: tuple[str, ...],
+    earlier: MixedFit | None,
+) -> Start:
+    unknowns, factor, noise = statement.unknowns, None, {}
+    if random is not None:
+        effects, spreads = checked_random(random, unknowns)
+    elif earlier is not None:
+        effects, spreads = earlier._random, [earlier._variation.spread[0]]
+    else:
+        raise TypeError(
+            "`random` must give a starting standard deviation for each parameter that "
+            'varies between individuals, as in `random={"rate": 0.3}`.'
+        )
+    if random is not None or correlated is not None:
+        effects = with_blocks(effects, correlated, unknowns)
+    if earlier is not None:
+        factor, noise = inherited(earlier, effects)
+    factor = factor if random is None else None
+    return Start(unknowns, statement.bounds, spreads, factor, noise, effects, levels)
 
 
 def _checked_approximation(
-    noise: Any, method: Any, nodes: Any, k: int
+    data: Data, method: Any, nodes: Any, k: int
 ) -> Approximation:
     check_choice("method", method, ("laplace", "foce"))
-    if not callable(noise):
-        check_choice("noise", noise, tuple(NOISE_TERMS))
-    elif not accepts(noise, 4):
-        raise TypeError(
-            "`noise` must take four arguments, `(y, predicted, x, params)`."
-        )
-    elif method == "foce":
+    if data.density is not None and method == "foce":
         raise ValueError(
             '`method="foce"` needs the expected information, which is not known for '
-            'your own `noise`. Use `method="laplace"`.'
+            'your own `noise`. Use `method="laplace"`, or `sigma`, `below` and `above`.'
         )
     if not isinstance(nodes, int | np.integer) or nodes < 1:
         raise ValueError(f"`nodes` must be a positive integer, but got {nodes!r}.")
@@ -133,10 +160,20 @@ def _checked_approximation(
     return Approximation(method == "foce", int(nodes))
 
 
-def _describe(code: Any, steps: Any, index: Any) -> str:
+_ADVICE = {  # where a solve's own would offer a solver
+    "stalled": (
+        "The fit can make no more progress, yet this point is no maximum. Start closer, "
+        "or give fewer parameters an effect."
+    ),
+    "nonlinear_max_steps_reached": "Raise `max_steps`, or start closer.",
+}
+
+
+def _describe(code: Any, steps: Any, index: Any, cost: Any) -> str:
+    name = RESULT_NAMES[int(code)]
     message = (
-        f"`mixed_fit` ended with `RESULTS.{RESULT_NAMES[int(code)]}` after "
-        f"{int(steps)} steps. {RESULTS[from_code(np.asarray(code))]}"
+        f"`mixed_fit` ended with `RESULTS.{name}` after {int(steps)} steps. "
+        f"{advice(code, cost, _ADVICE.get(name))}"
     )
     if index < 0:
         return message
@@ -147,8 +184,10 @@ def _describe(code: Any, steps: Any, index: Any) -> str:
 
 
 def _raise_on_failure(fit: MixedFit, *_: Any) -> None:
-    details: Any = fit.stats["num_steps"], fit.stats["failed_individual"]
-    raise_if(~fit.success, _describe, to_code(fit.result), *details)
+    code = to_code(fit.result)
+    if is_tracer(code) or np.asarray(code) != SUCCESS:
+        details: Any = fit.stats["num_steps"], fit.stats["failed_individual"], fit.fun
+        raise_if(code != SUCCESS, _describe, code, *details)
 
 
 _ENTRY = Entry(
@@ -162,12 +201,15 @@ def mixed_fit(
     y: PyTree,
     p0: PyTree,
     *,
-    random: PyTree,
-    correlated: bool = False,
-    noise: str | Callable[..., Any] = "additive",
+    random: PyTree = None,
+    correlated: bool | list[tuple[str, ...]] | None = None,
+    noise: str | Callable[..., Any] | None = None,
+    sigma: Callable[..., Any] | None = None,
     method: str = "laplace",
     nodes: int = 1,
     mask: PyTree = None,
+    below: PyTree = None,
+    above: PyTree = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     interval: str = "wald",
     level: float = 0.95,
@@ -179,25 +221,32 @@ def mixed_fit(
     """Fit a population by maximum likelihood: individual `i` has `p + effect_i`.
 
     The effects are normal, so fit the logarithm of a parameter that must be positive.
-    Individuals are spread over devices as by `batch_map`.
+    Individuals are spread over cores or devices as by `batch_map`.
 
     Args:
         model: `model(x, params)` for one individual, as for `curve_fit`.
         x: Times, doses and covariates: any pytree. An array with a leading axis as long
             as `y`'s has a row for each individual, and any other is shared.
         y: Real observations, with a leading axis of individuals.
-        p0: The typical parameters to start from, as any pytree.
-        random: The starting standard deviation of each parameter that varies: a pytree
-            like `p0` with `None` elsewhere. A dict may leave those keys out.
-        correlated: Whether to estimate the correlations between the effects.
-        noise: `"additive"`, `"proportional"`, or `"combined"`, whose variances add. Or
-            a function `(y, predicted, x, params)` of one individual that gives each
-            observation's log density; its own parameters go in `p0`.
+        p0: The typical parameters to start from, as any pytree. Or an earlier fit,
+            which also gives the defaults of `random`, `correlated` and `noise`.
+        random: The starting standard deviation of each parameter that varies, or a
+            `Spread`: a pytree like `p0` with `None` elsewhere. A dict may leave those
+            keys out.
+        correlated: True to estimate the correlations between all the effects, or a list
+            of blocks of their names. Effects outside the blocks are independent.
+        noise: `"additive"`, the default; `"proportional"`; or `"combined"`, whose
+            variances add. Or a function `(y, predicted, x, params)` of one individual
+            that gives each observation's log density; its own parameters go in `p0`.
+        sigma: In place of `noise`, a function `(predicted, x, params)` of one individual
+            that gives each observation's standard deviation.
         method: `"laplace"` uses the exact Hessian in the effects. `"foce"` uses the
             expected information, with interaction, and needs one derivative less.
         nodes: Points of adaptive Gauss-Hermite quadrature for each effect. At most 100,
             and 10,000 for all effects together.
         mask: Booleans like `y`, true where it is observed.
+        below: As for `curve_fit`.
+        above: As for `curve_fit`.
         bounds: On the typical values, as for `curve_fit`. They do not limit effects.
         interval: As for `curve_fit`. Profiles cover the parameters of `p0`.
         level: As for `curve_fit`.
@@ -207,15 +256,20 @@ def mixed_fit(
         progress: Show a tqdm bar.
     """
     inference = Inference(interval, level, errors)
-    data = checked_data(model, x, y, None, mask)
+    data = checked_data(model, x, y, sigma, mask, below, above)
     count_individuals(data)
+    typical = starting_values(p0, MixedFit)
+    earlier = None if typical is p0 else p0
+    data, levels = with_noise(data, noise, earlier)
 
-    def compute(statement: Statement, settings: Settings) -> tuple[MixedFit, None]:
-        varying, spreads = checked_random(random, statement.unknowns)
-        how = _checked_approximation(noise, method, nodes, len(spreads))
-        run = settings.max_steps, settings.throw, bool(progress)
-        options = _Options(varying, bool(correlated), how, inference, *run)
-        return _compiled(statement, noise, spreads, options), None
+    def compute(statement: Statement, settings: Settings, staged: bool) -> Any:
+        start = _checked_start(statement, random, correlated, levels, earlier)
+        how = _checked_approximation(data, method, nodes, len(start.random.places))
+        options = _Options(start, how, inference)
+        if staged and not inference.profile and is_eager((statement, start)):
+            return _fitted(Held(statement), statement, settings, options)
+        return _compiled.with_last(options)(statement, settings, staged)
 
-    options = {"bounds": bounds, "max_steps": max_steps, "throw": throw}
-    return _ENTRY.run(compute, LevenbergMarquardt(), p0, data, **options)
+    given = {"bounds": bounds, "max_steps": max_steps, "throw": throw}
+    solver = LevenbergMarquardt()
+    return _ENTRY.run(compute, solver, typical, data, progress=progress, **given)

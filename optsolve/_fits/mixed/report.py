@@ -1,126 +1,148 @@
 """From the maximum of a population's likelihood to a `MixedFit`."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, PyTree
 
 from optsolve._api.flatten import Statement
-from optsolve._fits.covariance import Covariance, safe_sqrt
 from optsolve._fits.fit import Uncertainty
 from optsolve._fits.intervals import Inference, critical_value
-from optsolve._fits.mixed.estimate import (
-    Estimate,
-    Likelihood,
-    covariance_at,
-    estimate,
-)
-from optsolve._fits.mixed.fit import MixedFit, ResidualNoise, Variation
+from optsolve._fits.mixed.estimate import Likelihood, covariance_at, estimate
+from optsolve._fits.mixed.fit import Individuals, MixedFit, Variation
+from optsolve._fits.mixed.marginal import Terms
+from optsolve._fits.mixed.outer import Maximum, small_program
 from optsolve._fits.mixed.population import Population
+from optsolve._fits.noise import GivenLikelihood, Noise, NormalLikelihood, ResidualNoise
 from optsolve._fits.profile import Minimum, Profile, profile_of
-from optsolve._linear.vectors import Scalar, Vector, count, divide, matmul
+from optsolve._linear.vectors import Matrix, Vector
+from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box
-from optsolve._solution import RESULTS, SUCCESS, Solution, from_code
+from optsolve._solution import RESULTS, SUCCESS, Solution, from_code, to_code
 
 
 def _profile(
-    likelihood: Likelihood, found: Estimate, level: float, max_steps: int | None
+    likelihood: Likelihood, found: Maximum, layout: Layout, level: float, limit: Any
 ) -> Profile:
     def refit(
         start: Vector, lower: Vector, upper: Vector
-    ) -> tuple[Vector, Scalar, RESULTS]:
-        held = dataclasses.replace(likelihood, box=Box(lower, upper, True))
-        end = estimate(held, found.at._replace(theta=start), max_steps)
-        return end.at.theta, end.at.cost, from_code(end.code)
+    ) -> tuple[Vector, Array, RESULTS]:
+        held = likelihood._replace(box=Box(lower, upper, True))
+        end = estimate(held, at._replace(theta=start), limit)
+        return end.best.theta, end.best.each.terms.cost, from_code(end.code)
 
-    at, layout = found.at, likelihood.study.problem.layout
-    sides = likelihood.box.lower, likelihood.box.upper
-    minimum = Minimum(refit, at.theta, at.cost, *sides, found.code == SUCCESS)
-    rows = covariance_at(likelihood.box, at).dense[: layout.size]
+    at, box = found.best, likelihood.box
+    sides, solved = (box.lower, box.upper), found.code == SUCCESS
+    minimum = Minimum(refit, at.theta, at.each.terms.cost, *sides, solved)
+    rows = covariance_at(box, at.theta, at.total).dense[: layout.size]
     target = critical_value(level, None, at.theta.dtype)
     return profile_of(minimum, np.arange(layout.size), rows, target, layout.unflatten)
 
 
-def _shrinkage(
-    effects: Float[Array, "individuals k"], spread: Vector, observed: Bool[Array, "..."]
-) -> Vector:
-    variance = divide(effects, spread[None]).var(0, ddof=1, where=observed[:, None])
-    return 1 - safe_sqrt(variance)
+class _Ending(NamedTuple):
+    """What is known of a fit's end, apart from its individuals."""
+
+    unknowns: PyTree
+    population: Population
+    box: Box
+    theta: Vector
+    total: Terms
+    code: Array
+    steps: Array
+    sandwich: Any  # `None` or true
 
 
-def _variation(
-    population: Population, found: Estimate, covariance: Covariance, observed: Array
-) -> Variation:
-    theta, modes = found.at.theta, found.at.modes
-    reported = lambda theta: population.reported(theta)[1:]
-    spread, correlation, _ = values = reported(theta)
-    jacobian = jax.jacfwd(lambda theta: ravel_pytree(reported(theta))[0])(theta)
-    errors = ravel_pytree(values)[1](covariance.of(jacobian).stderr)
-    factor = population.parts(theta).factor
-    effects = matmul(modes.u, factor.T)
-    roots = jax.vmap(matmul, (0, None))(modes.root, factor.T)
-    conditional = safe_sqrt(jnp.square(roots).sum(1))
-    return Variation(
-        spread=(spread, errors[0]),
-        correlation=(correlation, errors[1]),
-        noise_stderr=errors[2],
-        effects=(effects, jnp.where(covariance.defined, conditional, np.nan)),
-        shrinkage=_shrinkage(effects, spread, observed),
-        observed=observed,
-        failed=found.failed,
+class _Estimates(NamedTuple):
+    value: PyTree
+    stderr: PyTree
+    covariance: Matrix
+    rank: Array
+    variation: Variation
+    levels: dict[str, Array]
+    code: Array
+    steps: Array
+
+
+def _estimates(end: _Ending) -> _Estimates:
+    population, theta, solved = end.population, end.theta, end.code == SUCCESS
+    covariance = covariance_at(end.box, theta, end.total)
+    covariance = covariance._replace(defined=covariance.defined & solved)
+    if end.sandwich is not None:
+        covariance = covariance.sandwich_around(end.total.products)
+    spread, correlation, levels = values = population.reported(theta)
+    jacobian = jax.jacfwd(lambda theta: ravel_pytree(population.reported(theta))[0])
+    errors = ravel_pytree(values)[1](covariance.of(jacobian(theta)).stderr)
+    layout, factor = (
+        Layout.of(end.unknowns, theta.dtype),
+        population.parts(theta).factor,
+    )
+    # The input was finite, if the start was unusable only for want of a mode.
+    lost = (end.code == to_code(RESULTS.nonfinite_input)) & jnp.isfinite(end.total.cost)
+    return _Estimates(
+        layout.unflatten(theta[: layout.size]),
+        layout.unflatten(covariance.stderr[: layout.size]),
+        covariance.dense[: layout.size, : layout.size],
+        jnp.where(solved, covariance.rank, 0),
+        Variation(factor, (spread, errors[0]), (correlation, errors[1]), errors[2]),
+        levels,
+        jnp.where(lost, to_code(RESULTS.stalled), end.code),
+        jnp.maximum(end.steps, 0),
     )
 
 
-def _solution(
-    statement: Statement, typical: Any, found: Estimate, limit: Any
-) -> Solution:
-    culprit = jnp.where(found.failed.any(), found.failed.argmax(), -1)
-    stats = {
-        "num_steps": found.steps,
-        "max_steps": None if limit is None else count(limit),
-        "num_evaluations": found.evaluations,
-        "num_jacobians": found.evaluations,
-        "failed_individual": culprit.astype(np.int32),
-    }
-    value, result = statement.whole(typical), from_code(found.code)
-    return Solution(value, result, found.at.cost, None, stats, None, None)
+def _noise(statement: Statement, levels: dict[str, Array]) -> Noise:
+    if statement.args.sigma_of is not None:
+        return NormalLikelihood(np.array(np.nan), None)  # pyright: ignore[reportArgumentType]
+    return ResidualNoise(levels) if levels else GivenLikelihood()
 
 
 def assembled(
     statement: Statement,
     likelihood: Likelihood,
-    found: Estimate,
+    found: Maximum,
     inference: Inference,
-    max_steps: int | None,
+    limit: int | None,
 ) -> MixedFit:
-    at, rows, population = found.at, likelihood.rows, likelihood.study.population
-    layout, solved = likelihood.study.problem.layout, found.code == SUCCESS
-    covariance = covariance_at(likelihood.box, at)
-    covariance = covariance._replace(defined=covariance.defined & solved)
-    if inference.sandwich:
-        covariance = covariance.sandwich(at.scores.T)
-    typical, *_, noise = population.reported(at.theta)
-    size = layout.size
-    uncertainty = Uncertainty(
-        covariance.dense[:size, :size],
-        layout.unflatten(covariance.stderr[:size]),
-        jnp.where(solved, covariance.rank, 0),
-        count(rows.y.size) if rows.mask is None else rows.mask.sum(dtype=np.int32),
-        ResidualNoise(noise),
-        _profile(likelihood, found, inference.level, max_steps)
-        if inference.profile
-        else None,
-        statement.bounds,
+    (cohort, population, box, how), (theta, total, each) = likelihood, found.best
+    end = statement.unknowns, population, box, theta, total, found.code, found.steps
+    own = small_program(_estimates, cohort.held)(
+        _Ending(*end, inference.sandwich or None)
     )
-    observed = jax.vmap(lambda row: jnp.asarray(row.observed))(rows)
+    xp, profile = cohort.arrays, None
+    solved = xp.asarray(own.code) == SUCCESS
+    failed = (found.failures > 0) & ~solved
+    stats = {
+        "num_steps": own.steps,
+        "max_steps": None if limit is None else np.int32(limit),
+        "num_evaluations": found.evaluations,
+        "num_jacobians": found.evaluations,
+        "failed_individual": xp.where(failed.any(), failed.argmax(), -1).astype(
+            np.int32
+        ),
+    }
+    if inference.profile:
+        layout = Layout.of(statement.unknowns, theta.dtype)
+        profile = _profile(likelihood, found, layout, inference.level, limit)
+    errors = xp.where(solved, each.mode.stderr, np.nan)
+    people = Individuals(
+        (each.mode.effects, errors), each.terms.observations > 0, failed
+    )
+    stats, people, total = (
+        jax.device_put((stats, people, total))
+        if cohort.held
+        else (stats, people, total)
+    )
+    value, noise = statement.whole(own.value), _noise(statement, own.levels)
+    found_errors = own.covariance, own.stderr, own.rank, total.observations
     return MixedFit(
-        _solution(statement, layout.unflatten(typical), found, max_steps),
-        uncertainty,
+        Solution(value, from_code(own.code), total.cost, None, stats, None, None),
+        Uncertainty(*found_errors, noise, profile, statement.bounds),
         inference.level,
-        _variation(population, found, covariance, observed),
+        own.variation,
+        people,
         population.random,
+        how,
     )

@@ -2,32 +2,31 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.extend.core import primitives
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, PyTree
 
-from optsolve._api.flatten import Statement, flat_like
+from optsolve._api.flatten import Statement, flatten
 from optsolve._derivatives.attach import is_inexact
 from optsolve._fits.data import Data
 from optsolve._fits.fitted import differentiable
-from optsolve._fits.individuals import flatten_first, for_each, individual
+from optsolve._fits.individuals import for_anybody, given
 from optsolve._fits.missing import without_gaps
-from optsolve._fits.mixed.population import Population
-from optsolve._fits.residuals import predict
+from optsolve._fits.mixed.population import Parts, Population
+from optsolve._fits.noise import noise_sd
+from optsolve._fits.normal import Flat, Observed, flat_sigma, real_layout
+from optsolve._fits.residuals import like_y, predict
 from optsolve._jax.closure import Closure, split_arrays, trace
-from optsolve._jax.jaxprs import rewrite
 from optsolve._jax.modes import supported_modes
 from optsolve._linear.vectors import Scalar, Vector, matvec
-from optsolve._problem.layout import Layout, is_complex
-from optsolve._problem.problem import Problem, jacobian_rows
-
-_LOG_ROOT_TAU = float(np.log(2 * np.pi) / 2)
+from optsolve._problem.differences import Taylor, cubic_by_differences
+from optsolve._problem.layout import Layout
+from optsolve._problem.optimality import Box
+from optsolve._problem.problem import Problem, check_dense_size
 
 
 def predictions(params: PyTree, data: Data) -> list[Array]:
@@ -35,149 +34,146 @@ def predictions(params: PyTree, data: Data) -> list[Array]:
     return predict(data, params)
 
 
-def _without_backsolve(eqn: core.JaxprEqn) -> core.JaxprEqn:
-    """Diffrax's `BacksolveAdjoint` has first derivatives only, and they approximate
-    those of the loop inside it, which has all."""
-    if eqn.primitive.name != "custom_vjp_call":
-        return eqn
-    body = eqn.params["call_jaxpr"]
-    loops = (e.source_info.traceback for e in body.eqns if e.primitive.name == "while")
-    callers = {
-        frame.function_name for stack in loops if stack for frame in stack.frames
-    }
-    if "_loop_backsolve" not in callers:
-        return eqn
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+class Row(NamedTuple):
+    """One individual's data."""
 
-
-class Row(eqx.Module):
-    """One individual's data. Masked entries hold harmless numbers."""
-
-    x: PyTree
-    y: Float[Array, " m"]
-    mask: Bool[Array, " m"] | None
+    x: list[Array]
+    observed: Observed
 
     @property
-    def observed(self) -> Any:
-        return np.bool_(self.y.size > 0) if self.mask is None else self.mask.any()
+    def count(self) -> Any:
+        y, mask, _ = self.observed
+        return np.int32(y.size) if mask is None else mask.sum(dtype=np.int32)
 
 
 class Study(eqx.Module):
     """What all individuals share. Its functions take the arrays of an `x` first."""
 
     problem: Problem  # its function gives the flat predictions of flat parameters
-    density: Closure | None  # of `(y, predicted, parameters)`, if the user gave one
+    sigma: Closure | None  # of `(predicted, parameters)`, if the user gave one
+    density: Closure | None  # likewise, of `(y, predicted, parameters)`
+
+
+class Subject(NamedTuple):
+    study: Study
     population: Population
+    row: Row
+    cubic: Taylor | None = None  # that stands in for a costly model
 
-    def predicted(self, row: Row, params: Vector) -> Float[Array, " m"]:
-        function = self.problem.function
-        function = dataclasses.replace(function, params=[*function.params, *row.x])
-        problem = dataclasses.replace(self.problem, function=function)
-        return differentiable(problem)(params)[0]
+    def parameters(self, u: Vector, parts: Parts) -> Vector:
+        return parts.typical + self.population.random.scattered(matvec(parts.factor, u))
 
-    def joint(self, row: Row, u: Vector, theta: Vector) -> tuple[Scalar, Array | None]:
+    def near(self, u: Vector, theta: Vector) -> "Subject":
+        """Ready to be differentiated there many times, by the model's Jacobian alone."""
+        problem, random = given(self.study.problem, self.row.x), self.population.random
+        if not problem.is_costly:
+            return self
+        n, seen = problem.size, self.row.observed.where_seen
+        check_dense_size(problem.outputs * n, n**2, "third derivative", "Fit fewer.")
+
+        def with_jacobian(params: Vector) -> tuple[Array, Array]:
+            value, jacobian, _ = problem.with_jacobian(params)
+            return seen(value), seen(jacobian.T).T
+
+        if (box := problem.box) is not None:  # it limits no effect
+            varies = random.flags(random.places)
+            sides = (box.lower, -np.inf), (box.upper, np.inf)
+            box = Box(*(jnp.where(varies, far, x) for x, far in sides), True)
+        params = self.parameters(u, self.population.parts(theta))
+        return self._replace(cubic=cubic_by_differences(with_jacobian, params, box))
+
+    def joint(self, u: Vector, theta: Vector) -> tuple[Scalar, Any]:
         """Minus the log of the joint density, less the effects' constant.
 
         For normal noise, also the predictions and their standard deviations.
         """
-        typical, factor, noise = self.population.parts(theta)
-        params = typical + self.population.random.scattered(matvec(factor, u))
-        mean = self.predicted(row, params)
-        if row.mask is not None and self.density is None:
-            mean = jnp.where(row.mask, mean, 1)
-        if self.density is None:
-            sd = noise_sd(noise, mean)
-            terms = (
-                jnp.square((mean - row.y) * (1 / sd)) / 2 + jnp.log(sd) + _LOG_ROOT_TAU
-            )
-            moments = jnp.stack([mean, jnp.broadcast_to(sd, mean.shape)])
+        (x, observed), study, parts = self.row, self.study, self.population.parts(theta)
+        params, prior = self.parameters(u, parts), jnp.square(u).sum() / 2
+        if self.cubic is None:
+            mean = differentiable(given(study.problem, x))(params)[0]
         else:
-            terms, moments = -self.density(row.x, row.y, mean, params), None
-        if row.mask is not None:
-            terms = jnp.where(row.mask, terms, 0)
-        return terms.sum() + jnp.square(u).sum() / 2, moments
-
-
-def noise_sd(noise: dict[str, Any], mean: Array) -> Array:
-    if "proportional" not in noise:
-        return noise["additive"]
-    if "additive" not in noise:
-        return noise["proportional"] * jnp.abs(mean)
-    return jnp.sqrt(noise["additive"] ** 2 + jnp.square(noise["proportional"] * mean))
-
-
-def _traced(
-    first: Data,
-    noise: Any,
-    whole: Callable[[Vector], PyTree],
-    y0: Vector,
-    outputs: Layout,
-) -> tuple[Closure, Closure | None]:
-    """The model and the user's density, if any, of the arrays of anybody's `x`."""
-    arrays, with_arrays = split_arrays(first.x)
-
-    def flat(x: list[Array], params: Vector) -> tuple[Array, list[Array]]:
-        data = dataclasses.replace(first, x=with_arrays(x))
-        return outputs.flatten(predict(data, whole(params))), []
-
-    def density(x: list[Array], y: Array, mean: Array, params: Vector) -> Array:
-        treedef = jax.tree.structure(first.y)
-        y, mean = (treedef.unflatten(outputs.unflatten(a)) for a in (y, mean))
-        terms = noise(y, mean, with_arrays(x), whole(params))
-        if jax.tree.map(np.shape, terms) != jax.tree.map(np.shape, y):
-            raise ValueError(
-                "`noise` must return the log density of each observation, shaped like "
-                f"{eqx.tree_pformat(y)}, but it returned {eqx.tree_pformat(terms)}."
-            )
-        return outputs.flatten(jax.tree.leaves(terms))
-
-    model, y = trace(flat, arrays, y0), jnp.zeros(outputs.size, y0.dtype)
-    model = dataclasses.replace(model, jaxpr=rewrite(model.jaxpr, _without_backsolve))
-    return model, trace(density, arrays, y, y, y0) if callable(noise) else None
+            mean = self.cubic(params)
+        if study.density is not None:
+            terms = study.density(x, observed.y, mean, params)
+            return prior - observed.where_seen(terms).sum(), None
+        mean = observed.where_seen(mean, 1)
+        if study.sigma is None:
+            sd = noise_sd(parts.noise, mean)
+        else:
+            sd = observed.where_seen(study.sigma(x, mean, params), 1)
+        moments = mean, jnp.broadcast_to(sd, mean.shape)
+        return prior + observed.costs(mean, sd).sum(), moments
 
 
 def _row(data: Data, outputs: Layout) -> Row:
     data = without_gaps(data)
-    x = list(filter(eqx.is_array, jax.tree.leaves(data.x)))
-    y = outputs.flatten(jax.tree.leaves(data.y))
-    if data.mask is None or y.size == 0:
-        return Row(x, y, None)
-    mask = flat_like(data.mask, outputs) != 0
-    # The user's density may be undefined at a made-up value, but not at a real one.
-    return Row(x, jnp.where(mask, y, jnp.where(mask.any(), y[mask.argmax()], 1)), mask)
+    y, mask, side = Observed.of(data, outputs)
+    if mask is not None and y.size and data.density is not None:
+        # The user's density may be undefined at a made-up value, but not at a real one.
+        y = jnp.where(mask, y, jnp.where(mask.any(), y[mask.argmax()], 1))
+    return Row(split_arrays(data.x)[0], Observed(y, mask, side))
 
 
 def _with_defined_padding(
-    model: Closure, y0: Vector, data: Data, outputs: Layout
+    problem: Problem, y0: Vector, outputs: Layout, data: Data
 ) -> Data:
     """Where the model is NaN at a masked point, make its `x` a gap, to be filled.
 
     Reverse mode would otherwise multiply that NaN by zero.
     """
-    moving = [False] * (len(model.jaxpr.in_avals) - 1) + [True]
-    if (
-        data.mask is None
-        or len(data.mask) > 1
-        or not all(supported_modes(model, moving))
-    ):
+    moving = [
+        v is problem.function.jaxpr.jaxpr.invars[-1]
+        for v in problem.function.jaxpr.jaxpr.invars
+    ]
+    reverses = all(supported_modes(problem.function, moving))
+    if data.mask is None or len(data.mask) > 1 or not reverses:
         return data
-    value, rows = jacobian_rows(lambda y: model(_row(data, outputs).x, y)[0], y0)
-    finite = jnp.isfinite(value + rows.sum(0))
+    value, jacobian, _ = given(problem, _row(data, outputs).x).with_jacobian(y0)
+    finite = jnp.isfinite(value + jacobian.sum(1))
     bad = ~finite.reshape(data.mask[0].shape) & ~data.mask[0]
     alike = lambda x: eqx.is_array(x) and is_inexact(x) and x.shape == bad.shape
     gap = lambda x: jnp.where(bad, np.nan, x) if alike(x) else x
     return dataclasses.replace(data, x=jax.tree.map(gap, data.x))
 
 
-def traced(
-    statement: Statement, noise: Any
-) -> tuple[Problem, Vector, Closure | None, Row]:
-    """The model, its flat start, the user's density if any, and everybody's rows."""
-    problem, y0, outputs = flatten_first(statement)
-    if any(map(is_complex, problem.layout.leaves + outputs.leaves)):
-        raise TypeError("`mixed_fit` needs real parameters and real observations.")
+def _checked_density(data: Data, y: PyTree, mean: PyTree, params: PyTree) -> PyTree:
+    assert data.density is not None
+    terms = data.density(y, mean, data.x, params)
+    if jax.tree.map(np.shape, terms) != jax.tree.map(np.shape, y):
+        raise ValueError(
+            "`noise` must return the log density of each observation, shaped like "
+            f"{eqx.tree_pformat(y)}, but it returned {eqx.tree_pformat(terms)}."
+        )
+    return jax.tree.leaves(terms)
+
+
+def study_of(statement: Statement) -> tuple[Study, Vector, Callable[[Data], Row]]:
+    """From one individual's statement. Also the flat start, and how to read anybody."""
+    first, (problem, y0, rebuild) = statement.args, flatten(statement)
+    predicted = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
+    real_layout(list(problem.layout.leaves))
+    outputs, (arrays, with_arrays) = (
+        real_layout(predicted, y0.dtype),
+        split_arrays(first.x),
+    )
     whole = lambda params: statement.whole(problem.layout.unflatten(params))
-    model, density = _traced(individual(statement.args, 0), noise, whole, y0, outputs)
-    row = lambda data: _row(_with_defined_padding(model, y0, data, outputs), outputs)
-    rows = for_each(row, statement.args)
-    return dataclasses.replace(problem, function=model), y0, density, rows
+    own = lambda x: dataclasses.replace(first, x=with_arrays(x))
+
+    def model(x: list[Array], params: Vector) -> tuple[Flat, list[Array]]:
+        return outputs.flatten(predict(own(x), whole(params))), []
+
+    def sigma(x: list[Array], mean: Flat, params: Vector) -> Any:
+        return flat_sigma(own(x), whole(params), outputs, mean)
+
+    def density(x: list[Array], y: Flat, mean: Flat, params: Vector) -> Flat:
+        trees = (like_y(first, outputs.unflatten(a)) for a in (y, mean))
+        return outputs.flatten(_checked_density(own(x), *trees, whole(params)))  # pyright: ignore[reportCallIssue]
+
+    flat = jnp.zeros(outputs.size, y0.dtype)
+    study = Study(
+        for_anybody(problem, model, arrays, y0),
+        None if first.sigma_of is None else trace(sigma, arrays, flat, y0),
+        None if first.density is None else trace(density, arrays, flat, flat, y0),
+    )
+    padded = lambda data: _with_defined_padding(study.problem, y0, outputs, data)
+    return study, y0, lambda data: _row(padded(data), outputs)

@@ -44,9 +44,9 @@ _STIFFER, _MUCH_STIFFER = 10.0, 1e3
 # Corrections that shrink more slowly than this are not converging.
 _NO_PROGRESS = 0.99
 
-# From the duals, the unknowns' sizes and whether the iteration is local, to the
-# Lagrangian's Hessian and whether it is exact.
-Curvature = Callable[[Rows, Vector, Flag], tuple[Matrix, Flag]]
+# From the duals and whether the iteration is local, to the Lagrangian's Hessian and
+# whether it is exact.
+Curvature = Callable[[Rows, Flag], tuple[Matrix, Flag]]
 
 
 class Iterate(NamedTuple):
@@ -105,7 +105,7 @@ def _prepared(
     """The state with the radius for a step from `at`; and what `curvature` gives."""
     moved = largest(state.search.offset / state.size(state.search.y))
     local = state.has_begun & (moved < _LOCAL)
-    hessian, exact = curvature(state.duals, state.size(at.y), local)
+    hessian, exact = curvature(state.duals, local)
     hessian = once(jnp.where(jnp.isfinite(hessian), hessian, 0))
     unsized = ~state.has_begun & (at.y == 0)
     sized = lambda: jnp.where(unsized, natural_sizes(at, hessian), state.start)

@@ -25,19 +25,19 @@ from optsolve._solution import RESULTS, to_code
 
 
 def _curvature(
-    problem: Problem, y: Vector, duals: Rows, size: Vector, local: Flag
+    problem: Problem, y: Vector, duals: Rows, local: Flag
 ) -> tuple[Matrix, Flag]:
     def gauss_newton() -> Matrix:
         jacobian = problem.with_jacobian(y)[1]
         return matmul(jacobian.T, jacobian)
 
-    whole = partial(hessian, problem, y, size)
+    whole = partial(hessian, problem, y)
     if problem.kind == "minimum":
         matrix, exact = whole(), jnp.array(True)
     else:  # far from a fit, the curvature of the large residuals only misleads
         matrix, exact = branch(local, whole, gauss_newton), local
     if count := Constrained(problem).constraints:
-        matrix += hessian(weighted_constraints(problem, duals[:count], y), y, size)
+        matrix += hessian(weighted_constraints(problem, duals[:count], y), y)
     return (matrix + matrix.T) / 2, exact
 
 
