@@ -34,8 +34,12 @@ class MaximumLikelihood(Examiner):
         small = jnp.maximum(
             _OF_SIZE * jnp.abs(here.y), _OF_ERROR / without_zeros(here.lengths)
         )
-        settled = (jnp.abs(here.newton) <= small).all()
-        flat, gain = here.decrement <= _NEGLIGIBLE, here.merit - probe.seen.value[0]
+        step, decrement = model.within_bounds(here)
+        ended = (box := self.problem.box) is not None and jnp.isfinite(
+            jnp.where(step > 0, box.upper, box.lower)
+        )
+        settled = ((jnp.abs(step) <= small) | ended).all()
+        flat, gain = decrement <= _NEGLIGIBLE, here.merit - probe.seen.value[0]
         findings = Findings(
             here.y,
             done=(probe.count > 0) | ~(settled & flat),

@@ -93,7 +93,8 @@ class ModelledMinimum(Minimum):
         jump = here.decrement / jnp.square(largest(found.shares))
         matters = kink & (errors(jump) > UNIMPORTANT**2) & (rounding < 1)
         left = -dot(found.unexplained, found.along_kink) / here.merit
-        unimportant = errors(jnp.where(matters, left, here.decrement)) <= UNIMPORTANT
+        smooth = self.quadratic.within_bounds(here)[1]
+        unimportant = errors(jnp.where(matters, left, smooth)) <= UNIMPORTANT
         # With unknowns to spare, rounding alone makes long steps among exact fits.
         exact = (rounding >= 1) & (self.problem.outputs < self.problem.size)
         hidden = jnp.where(exact, 0, findings.hidden)
@@ -117,7 +118,9 @@ class ModelledMinimum(Minimum):
         useless = here.lengths * size <= self.problem.epsilon * here.merit
         lost = useless & (size > _RUN_OFF * start) & (start > 0)
         free = self.problem.free(here.y, here.gradient)
-        return (lost if free is None else lost & free).any()
+        if (box := self.problem.box) is not None:  # a bound ends it, if it is near
+            lost &= free & ~(box.widths <= _RUN_OFF * size)
+        return lost.any()
 
     def _completed(
         self, candidate: Candidate, found: Analysis, findings: Findings, step: Vector

@@ -20,7 +20,6 @@ from optsolve._linear.vectors import (
     Scalar,
     Vector,
     all_finite,
-    divide,
     epsilon,
     matmul,
     matvec,
@@ -31,6 +30,8 @@ from optsolve._linear.vectors import (
 # Its rows span the directions in which the parameters are free, and the rest are zero.
 # `None` stands for the identity, which costs nothing.
 Directions = Matrix | None
+
+_MOST_NOISE = 0.01  # of a Hessian, beside its diagonal
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -142,19 +143,23 @@ def from_hessian(
     free: Directions,
     held: Bool[Array, " n"],
     error: Any = 0,
+    widths: Vector | None = None,
 ) -> tuple[Covariance, Flag]:
     """The inverse of the cost's Hessian at `y`, and whether `y` is a saddle.
 
     `error` is that of the entries beside the diagonal, if it is more than rounding.
+    `widths` are those between the bounds.
     """
     hessian = _along(free, _along(free, (hessian + hessian.T) / 2).T)
     gradient = jnp.where(held, 0, _along(free, gradient[:, None])[:, 0])
     units = normaliser(jnp.sqrt(jnp.abs(kernels.diagonal(hessian))))
     # Beside the floor of a curved valley, the valley seems to curve as much as `y` is
-    # off, relative to its size. Half the digits are as far off as a success can be.
-    size = norm((y if free is None else matvec(free, y)) / units)
-    eps, off = epsilon(y.dtype), divide(norm(gradient * units), size)
-    noise = jnp.maximum(jnp.clip(8 * off, eps**0.75, 8 * eps**0.5), 2 * error)
+    # off, relative to its size.
+    size = jnp.maximum(norm((y if free is None else matvec(free, y)) / units), 1)
+    off = 8 * norm(gradient * units) / size
+    noise = jnp.clip(jnp.maximum(off, 2 * error), epsilon(y.dtype) ** 0.75, _MOST_NOISE)
+    # A curvature that changes the cost by less than a half across the bounds.
+    slight = jnp.zeros_like(units) if widths is None else jnp.square(units / widths)
     scaled = hessian * units[:, None] * units[None]
-    found, saddle = inverse_hessian(scaled, lax.stop_gradient(noise), held)
+    found, saddle = inverse_hessian(scaled, *lax.stop_gradient((noise, slight)), held)
     return _assembled(found, units, all_finite(hessian) & ~saddle, free), saddle

@@ -56,7 +56,10 @@ class _ObservedInformation(Fitted):
             )
             gradient, hessian = gradient - pull, hessian - bend
         held = held_by_bounds(problem, y, gradient)
-        found, saddle = from_hessian(hessian, gradient, y, self.free, held, error)
+        widths = None if problem.box is None else problem.box.widths
+        found, saddle = from_hessian(
+            hessian, gradient, y, self.free, held, error, widths
+        )
         if self.sandwich:
             found = found.sandwich(scores_of(problem, y, live))
         return Errors(found.dense, found.stderr, found.rank, saddle)

@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.manual_axes import vary_together
 from optsolve._linear import kernels
-from optsolve._linear.vectors import Flag, Matrix, Scalar, matmul, matvec
+from optsolve._linear.vectors import Flag, Matrix, Scalar, Vector, matmul, matvec
 
 
 class Inverse(NamedTuple):
@@ -91,21 +91,24 @@ def _(noise: float, primals: Any, tangents: Any) -> tuple[Inverse, Inverse]:
 
 @jax.custom_jvp
 def inverse_hessian(
-    hessian: Matrix, noise: Scalar, held: Bool[Array, " n"]
+    hessian: Matrix, noise: Scalar, slight: Vector, held: Bool[Array, " n"]
 ) -> tuple[Inverse, Flag]:
     """The inverse, and whether the point is a saddle.
 
     The diagonal must be near 1 in size, or zero, and `noise` is the error of an entry.
     A minimum need not curve up in a parameter that a bound has `held`, so those are
-    eliminated last and make no saddle.
+    eliminated last and make no saddle. Nor does a curvature that is `slight`.
     """
     rest, unseen, dependent, root = _orthogonalised(
         hessian, kernels.diagonal, lambda _, unit: unit, noise, held
     )
     lengths, loose = jnp.sqrt(_squares(unseen)), dependent & ~held
-    curved = jnp.abs(rest) > 2 * noise * lengths[:, None] * lengths[None]
+    bounded = jnp.sqrt(matvec(jnp.square(unseen), slight))
+    outer = lambda x: x[:, None] * x[None]
+    curved = jnp.abs(rest) > 2 * noise * outer(lengths) + outer(bounded)
     saddle = (curved & loose[:, None] & loose[None]).any()
-    by_noise = noise * lengths[:, None] * jnp.maximum(_squares(root.T), 1)[None]
+    variances = jnp.maximum(_squares(root.T), 1)[None]
+    by_noise = noise * lengths[:, None] * variances + bounded[:, None] * variances**0.5
     takes_part = dependent[:, None] & (jnp.abs(unseen) > by_noise)
     identified = ~dependent & ~takes_part.any(0)
     return Inverse(matmul(root.T, root), ~dependent, identified), saddle

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from optsolve._batching.control import when
-from optsolve._linear.vectors import FEW_ROUNDINGS, Flag, Scalar, Vector, length
+from optsolve._linear.vectors import (
+    FEW_ROUNDINGS,
+    Flag,
+    Scalar,
+    Vector,
+    largest,
+    length,
+)
 from optsolve._methods.method import (
     STUCK,
     Context,
@@ -23,7 +30,7 @@ from optsolve._methods.method import (
     remaining_error,
     with_root_margin,
 )
-from optsolve._models.model import Local, Quadratic, without_zeros
+from optsolve._models.model import UNIMPORTANT, Local, Quadratic, without_zeros
 from optsolve._models.steps import Region
 from optsolve._problem.problem import Problem
 from optsolve._solution import RUNNING
@@ -73,6 +80,29 @@ def _is_recovering(turn: Turn) -> Flag:
     steps gain next to nothing, however fast it grows."""
     old, new = jnp.abs(turn.here.y), jnp.abs(turn.there.y)
     return ((new > _OVERHANG * old) & (new < _COLLAPSED * turn.extent)).any()
+
+
+def _is_spent(model: Quadratic, turn: Turn) -> Any:
+    """Whether the fit creeps along a valley that leaves the bounds, at a slope that
+    would gain nothing of importance all the way across them."""
+    if (box := model.problem.box) is None:
+        return False
+    old = lax.stop_gradient(model.complete(turn.here))
+    step, target = turn.there.y - old.y, old.y + old.newton
+    across = model.slope(old, step, old) / largest(step / box.widths)
+    leaves = (box.project(target) != target).any()
+    return ~turn.fresh & leaves & (model.in_errors(jnp.abs(across)) < UNIMPORTANT)
+
+
+def _trial(model: Quadratic, here: Local, step: Vector) -> Vector:
+    """Clipped to the bounds, or cut short at the first, whichever promises more."""
+    problem = model.problem
+    clipped = problem.project(here.y + step)
+    if problem.box is None:
+        return clipped
+    cut = problem.project(problem.box.truncated(here.y, step))
+    gain = lambda y: lax.stop_gradient(model.predict(here, y - here.y)[0])
+    return jnp.where(gain(cut) > gain(clipped), cut, clipped)
 
 
 def _next_radius(
@@ -162,8 +192,9 @@ class TrustRegionMethod(Method):
             lambda: self.restricted_step(model, here, region),
             (here.newton, region.damping),
         )
-        trial = context.problem.project(here.y + jnp.where(jnp.isfinite(step), step, 0))
+        trial = _trial(model, here, jnp.where(jnp.isfinite(step), step, 0))
         jammed = is_jammed(context, turn, turn.here.newton)
+        jammed |= accepted & _is_spent(model, turn)
         proposal = Proposal(
             trial,
             accepted,

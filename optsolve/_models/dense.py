@@ -7,7 +7,7 @@ import lineax as lx
 from jax import lax
 from jaxtyping import Array, Float
 
-from optsolve._batching.control import when
+from optsolve._batching.control import select, when
 from optsolve._linear import kernels
 from optsolve._linear.direct import TriangularFactors
 from optsolve._linear.lu import LUFactors
@@ -17,6 +17,7 @@ from optsolve._linear.system import System
 from optsolve._linear.vectors import (
     Scalar,
     Vector,
+    all_finite,
     divide,
     dot,
     epsilon,
@@ -27,6 +28,7 @@ from optsolve._linear.vectors import (
     vecmat,
 )
 from optsolve._models.model import (
+    UNIMPORTANT,
     Derivative,
     Local,
     Quadratic,
@@ -126,6 +128,21 @@ class QRModel(Quadratic):
         ratios = jnp.pad(here.data.units / scale, (0, 1), constant_values=1)
         step, rate = kernels.ridge(self._free_rows(here).T * ratios[:, None], damping)
         return step * (-here.merit / scale), rate
+
+    def within_bounds(self, here: Local, variance: Any = None) -> tuple[Vector, Scalar]:
+        """Damped by a penalty that is unimportant anywhere within the bounds."""
+        if (box := self.problem.box) is None:
+            return super().within_bounds(here)
+        variance = (
+            self.in_errors(jnp.ones_like(here.merit)) ** -2
+            if variance is None
+            else variance
+        )
+        free = self.problem.epsilon**0.75 * without_zeros(here.lengths)
+        scale = jnp.maximum(here.merit / box.widths, free)
+        step = self.damped(here, scale, variance * UNIMPORTANT**2 / (4 * len(scale)))[0]
+        found = step, self.predict(here, step)[0]
+        return select(all_finite(found[1]), found, (here.newton, here.decrement))
 
 
 class GivenSolverModel(QRModel):

@@ -30,6 +30,10 @@ from optsolve._problem.tolerance import Tolerance, noise_share
 _FEW_DEGREES = 16
 # A step of this many standard errors changes no conclusion drawn from a fit.
 UNIMPORTANT = 0.25
+# An unknown that has little effect would leap from bound to bound, onto a plateau. So
+# until a step is known to be safe it goes this share of the way, and the unknown's scale
+# keeps this share of what it was before.
+_OF_WIDTH, _REMEMBERED = 0.1, 0.5
 
 Derivative = Literal["gradient", "jacobian"] | None
 
@@ -63,10 +67,13 @@ def without_zeros(lengths: Vector) -> Vector:
     return jnp.where(lengths > 0, lengths, jnp.where(longest > 0, longest, 1))
 
 
+def _degrees(problem: Problem) -> int:
+    return max(problem.outputs - problem.size, _FEW_DEGREES)
+
+
 def standard_errors(problem: Problem, decrement: Scalar) -> Scalar:
     """The length, in a fit's errors, of a step that removes this share of `|r|^2`."""
-    dof = max(problem.outputs - problem.size, _FEW_DEGREES)
-    return jnp.sqrt(jnp.maximum(decrement, 0) * dof)
+    return jnp.sqrt(jnp.maximum(decrement, 0) * _degrees(problem))
 
 
 class Model(eqx.Module):
@@ -205,7 +212,16 @@ class Quadratic(Model):
     def region_scale(self, here: Local, before: Vector, fresh: Flag) -> Vector:
         """The trust region is a ball in `scale * step`."""
         if not self.problem.seeks_zero:  # as in Moré (1978), section 6
-            return jnp.maximum(here.lengths, jnp.where(fresh, 0, before))
+            least = jnp.where(fresh, 0, before)
+            if (box := self.problem.box) is not None:
+                wanted = here.merit * jnp.sqrt(
+                    here.decrement + 1 / _degrees(self.problem)
+                )
+                bounded = jnp.fmax(
+                    _REMEMBERED * least, wanted / (_OF_WIDTH * box.widths)
+                )
+                least = jnp.where(box.widths < jnp.inf, bounded, least)
+            return jnp.maximum(here.lengths, least)
         # Far from a root that would let the unknowns that matter least take wild steps.
         # So each is measured against its size, or near zero against how far it would
         # have to move.
@@ -220,7 +236,22 @@ class Quadratic(Model):
         """As far as `y` is from zero, or as a well-conditioned step would need."""
         if self.problem.seeks_zero:
             return len(scale) ** 0.5
-        return jnp.maximum(norm(scale * here.y), here.merit)
+        radius, box = jnp.maximum(norm(scale * here.y), here.merit), self.problem.box
+        if box is None:
+            return radius
+        return jnp.minimum(radius, _OF_WIDTH * (scale * box.widths).min())
+
+    def in_errors(self, decrease: Scalar) -> Any:
+        """The length of a step with this decrease, in a fit's standard errors."""
+        fits = self.of_residuals and not self.problem.seeks_zero
+        return standard_errors(self.problem, decrease) if fits else jnp.inf
+
+    def within_bounds(self, here: Local, variance: Any = None) -> tuple[Vector, Scalar]:
+        """The Newton step and its decrease, less what only leaving the bounds gains.
+
+        `variance` is that of a residual, as a share of `|r|^2`.
+        """
+        return here.newton, here.decrement
 
     def solve(
         self, operator: Any, factors: Factors, vector: Array, transposed: bool = False

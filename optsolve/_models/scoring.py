@@ -37,6 +37,9 @@ class OfLikelihood(Quadratic):
     def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
         return -dot(at.gradient, step)
 
+    def in_errors(self, decrease: Scalar) -> Any:
+        return jnp.sqrt(2 * jnp.maximum(decrease, 0))
+
     def error(self, tolerance: Tolerance, here: Local, correction: Vector) -> Scalar:
         """Against the root of `rtol`, as a number of standard errors."""
         return jnp.sqrt(2 * here.decrement / jnp.min(tolerance.rtol))
@@ -119,6 +122,11 @@ class ScoringModel(OfLikelihood):
         self, here: Local, scale: Vector, damping: Scalar
     ) -> tuple[Vector, Scalar]:
         return self.working.damped(here.data, scale, damping)
+
+    def within_bounds(self, here: Local, variance: Any = None) -> tuple[Vector, Scalar]:
+        squares = here.data.merit**2
+        step, share = self.working.within_bounds(here.data, 1 / squares)
+        return step, share * squares / 2
 
     def region_scale(self, here: Local, before: Vector, fresh: Flag) -> Vector:
         return self.working.region_scale(here.data, before, fresh)

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from optsolve._batching.control import while_loop
+from optsolve._batching.control import select, while_loop
 from optsolve._linear.vectors import Scalar, Vector, count, divide, dot, length, tiny
 from optsolve._models.model import Local, Quadratic
 
 _MOST_TRIES = 10  # as in MINPACK's `lmpar`
 # With no better guess, a damping is tried at this share of its upper bound.
 _FIRST_SHARE, _LEAST_SHARE = 1e-2, 1e-3
+_BLOCKED = 1e4  # times its scale, for an unknown that is held
 
 
 class Region(NamedTuple):
@@ -60,6 +61,7 @@ class _Search(NamedTuple):
     low: Scalar
     high: Scalar
     tries_left: Int[Array, ""]
+    scale: Vector  # raised for the unknowns that a bound blocks
 
 
 def levenberg_marquardt(
@@ -69,37 +71,52 @@ def levenberg_marquardt(
 
     The reciprocal of the length is nearly linear in the damping, so Newton's method on
     it takes a try or two (Moré, 1978, section 5).
+
+    Clipping a step at a bound would take it out of a narrow valley. So an unknown that a
+    bound blocks is made too costly to move, and the others make up for it.
     """
     fixed, (radius, scale, guess) = lax.stop_gradient(here), region
+    box = model.problem.box
     most = length(_scaled_gradient(model, fixed, region)) * (fixed.merit / radius)
     least = jnp.maximum(most * model.problem.epsilon**2, tiny(most.dtype))
 
     def improve(search: _Search) -> _Search:
-        step, rate = model.damped(fixed, scale, search.damping)
-        excess = region.share(step) - 1
+        step, rate = model.damped(fixed, search.scale, search.damping)
+        excess = region._replace(scale=search.scale).share(step) - 1
         low = jnp.where(excess < 0, search.low, search.damping)
         high = jnp.where(excess < 0, search.damping, search.high)
         better = search.damping + excess / rate
         fallback = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), _LEAST_SHARE * high)
         better = jnp.where((better > low) & (better < high), better, fallback)
         fits = jnp.abs(excess) <= accuracy
-        return _Search(
+        found = _Search(
             step / jnp.maximum(1, (1 + excess) / (1 + accuracy)),
             jnp.where(fits, search.damping, better),
             low,
             high,
             jnp.where(fits, 0, search.tries_left - 1),
+            search.scale,
         )
+        return found if box is None else held(search, found)
+
+    def held(search: _Search, found: _Search) -> _Search:
+        assert box is not None
+        new = box.blocks(fixed.y, found.step) & (search.scale == scale)
+        raised = jnp.where(new, _BLOCKED * scale, search.scale)
+        again = search._replace(step=found.step, low=least, scale=raised)
+        return select(new.any(), again, found)
 
     usable = (guess > least) & (guess < most)
     first = jnp.where(usable, guess, _FIRST_SHARE * most + least)
-    step, damping, *_ = while_loop(
+    step, damping, *_, raised = while_loop(
         lambda search: search.tries_left > 0,
         lambda search: lax.stop_gradient(improve(search)),
-        lax.stop_gradient(_Search(fixed.y, first, least, most, count(_MOST_TRIES))),
+        lax.stop_gradient(
+            _Search(fixed.y, first, least, most, count(_MOST_TRIES), scale)
+        ),
     )
     if model.differentiable:
         # A lane that has finished still gets here, and must not form a NaN derivative.
         usable = jnp.isfinite(damping) & (damping > 0)
-        step = model.damped(here, scale, jnp.where(usable, damping, 1))[0]
+        step = model.damped(here, raised, jnp.where(usable, damping, 1))[0]
     return step, damping

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from optsolve._linear.vectors import Scalar, Vector, dot, norm
+from optsolve._linear.vectors import Scalar, Vector, divide, dot, norm
 
 Kind = Literal["root", "fixed_point", "least_squares", "minimum"]
 Mask = Bool[Array, " n"]
@@ -30,9 +31,27 @@ class Box(eqx.Module):
     def frozen(self) -> Mask:
         return self.lower == self.upper
 
+    @property
+    def widths(self) -> Vector:
+        """Infinite for a frozen unknown too, since no step is measured against it."""
+        return jnp.where(self.frozen, jnp.inf, self.upper - self.lower)
+
     def project(self, y: Vector) -> Vector:
         y = jnp.where(y < self.lower, self.lower, y)
         return jnp.where(y > self.upper, self.upper, y)
+
+    def blocks(self, y: Vector, step: Vector) -> Mask:
+        """The unknowns that are on a bound, and that `step` would take across it."""
+        return (y <= self.lower) & (step < 0) | (y >= self.upper) & (step > 0)
+
+    def truncated(self, y: Vector, step: Vector) -> Vector:
+        """`y + step`, cut short at the first bound that it meets on the way."""
+        ahead = jnp.where(step > 0, self.upper, self.lower)
+        shares = jnp.where(ahead == y, jnp.inf, divide(ahead - y, step, jnp.inf))
+        share = lax.stop_gradient(jnp.minimum(jnp.abs(shares).min(), 1))
+        return self.project(
+            jnp.where(jnp.abs(shares) <= share, ahead, y + share * step)
+        )
 
     def active(self, y: Vector, gradient: Vector) -> tuple[Mask, Mask]:
         """The lower and the upper bounds that `y` is on, and is not drawn away from."""
