@@ -9,14 +9,19 @@ from optsolve._api.norms import max_norm, rms_norm, two_norm
 from optsolve._api.quadratic_program import quadratic_program
 from optsolve._api.slogdet import slogdet
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
+from optsolve._fits.compare import compare
 from optsolve._fits.curve_fit import curve_fit
 from optsolve._fits.fit import Fit
+from optsolve._fits.fit_individuals import fit_individuals
 from optsolve._fits.global_fit import global_fit
+from optsolve._fits.goodness import residuals
 from optsolve._fits.group import group
 from optsolve._fits.likelihood_fit import likelihood_fit
 from optsolve._fits.mixed.effects import Spread
 from optsolve._fits.mixed.fit import MixedFit
 from optsolve._fits.mixed.mixed_fit import mixed_fit
+from optsolve._fits.simulate import simulate
+from optsolve._fits.storage.results import load, save
 from optsolve._fits.summary import summary
 from optsolve._linear.cholesky import Cholesky
 from optsolve._linear.lu import LU
@@ -116,9 +121,11 @@ __all__ = [
     "Spread",
     "TrustRegionNewton",
     "batch_map",
+    "compare",
     "compat",
     "curve_fit",
     "dai_yuan",
+    "fit_individuals",
     "fixed_point",
     "fletcher_reeves",
     "global_fit",
@@ -127,13 +134,17 @@ __all__ = [
     "least_squares",
     "likelihood_fit",
     "linear_solve",
+    "load",
     "max_norm",
     "minimise",
     "mixed_fit",
     "polak_ribiere",
     "quadratic_program",
+    "residuals",
     "rms_norm",
     "root_find",
+    "save",
+    "simulate",
     "slogdet",
     "summary",
     "two_norm",

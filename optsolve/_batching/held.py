@@ -1,8 +1,9 @@
 """The schedule of a call outside `jit`: Python holds the solver's loop.
 
-The traced solve is cut around the user's function. Each part is compiled when it is first
-reached, and is known by its equations. So an edited function reuses the solver's parts.
-A part is also compiled for one stage at a time, so XLA drops the fallbacks of the others.
+The traced solve is cut around the user's function. Each part is compiled when it is
+first reached, and is known by its equations. So an edited function reuses the solver's
+parts. A part is also compiled for one stage at a time, so XLA drops the fallbacks of
+the others.
 """
 
 from collections.abc import Callable, Hashable, Iterator

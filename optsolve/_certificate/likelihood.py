@@ -10,10 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from optsolve._certificate.findings import STALLED, Candidate, Examiner, Findings, Probe
-from optsolve._linear.vectors import Vector
 from optsolve._models.model import UNIMPORTANT, without_zeros
-from optsolve._models.scoring import ScoringModel
-from optsolve._problem.differences import Curvature
 from optsolve._solution import RESULTS, to_code
 
 _NEGLIGIBLE = UNIMPORTANT**2 / 2  # a decrease
@@ -22,10 +19,6 @@ _OF_SIZE, _OF_ERROR = 0.01, UNIMPORTANT
 
 
 class MaximumLikelihood(Examiner):
-    def blank(self, y: Vector) -> Any:
-        keeps = isinstance(self.model, ScoringModel) and self.model.differences
-        return Curvature.blank(y) if keeps else None
-
     def examine(
         self, candidate: Candidate, probe: Probe, memory: Any
     ) -> tuple[Findings, Any]:
@@ -48,4 +41,4 @@ class MaximumLikelihood(Examiner):
             improvable=(probe.count > 0) & (gain > _NEGLIGIBLE + model.rounding(here)),
             failure=jnp.where(flat, to_code(RESULTS.nonlinear_divergence), STALLED),
         )
-        return findings, memory and probe.seen.curvature
+        return findings, memory

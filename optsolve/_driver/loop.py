@@ -103,7 +103,7 @@ class Loop(NamedTuple):
             model = model_of(
                 self.stages.methods[0], self.context._replace(problem=problem)
             )
-            return model.evaluate(y, (run.phase > 0) & (run.code == RUNNING))
+            return model.evaluate(y, run.asks_first_probe)
 
         if not self.context.unrolled:
             return at(problem, y)
@@ -139,6 +139,7 @@ class Loop(NamedTuple):
             steps=count(-1),
             jacobians=count(),
             culprit=jnp.asarray(NO_CULPRIT),
+            curvature=blank.curvature,
             history=None,
         )
 
@@ -269,7 +270,12 @@ class Loop(NamedTuple):
         """`run`, after the evaluation that it asked for, if it is `active`."""
         if len(self.stages.stages) > 1:
             run = run._replace(stage=static_if_held(run.stage))
-        stage = run.stage
+        kept = select(
+            run.asks_first_probe | active & (run.phase <= 0),
+            seen.curvature,
+            run.curvature,
+        )
+        run, stage = run._replace(curvature=kept), run.stage
         if len(self.stages.methods) == 1:
             return self._pass(0, run, seen, active)
         for index, method in enumerate(self.stages.methods):
@@ -317,7 +323,7 @@ def drive(
     y = jnp.where(all_finite(run.answer.value), run.answer.y, y0)
     (method, *others), slot = loop.stages.methods, run.slots[0]
     model = method.model(context.problem)
-    curvature = None if others else model.curvature(slot.here, slot.probes)
+    curvature = run.curvature or (None if others else model.factor_columns(slot.here))
     return Finished(
         run.answer._replace(y=y),
         run.result,

@@ -13,13 +13,14 @@ from optsolve._jax.packing import Packed
 from optsolve._linear.lu import LUFactors
 from optsolve._linear.vectors import Flag, Vector, count, stack
 from optsolve._models.model import Local
+from optsolve._problem.differences import Curvature
 from optsolve._problem.problem import Evaluation
 from optsolve._solution import RESULTS, RUNNING, SUCCESS, History, to_code
 
 Code = Int[Array, ""]
 
-# What an evaluation is for: to start a method, or for its step. A positive phase counts
-# the certificate's probes.
+# What an evaluation is for: to start a method, or for its step. At 1 the certificate is
+# yet to be asked, and from 2 the phase counts its probes.
 STARTING, SEEKING = np.int32(-1), np.int32(0)
 OUT_OF_STEPS = to_code(RESULTS.nonlinear_max_steps_reached)
 NO_CULPRIT = np.array([-1, -1], np.int32)
@@ -56,12 +57,17 @@ class Run(NamedTuple):
     steps: Int[Array, ""]  # -1 before the first evaluation, which is not a step
     jacobians: Int[Array, ""]
     culprit: Int[Array, " 2"]
+    curvature: Curvature | None  # of the latest trial or first probe, if it has one
     history: History | None
 
     @property
     def asked(self) -> Vector:
         """The point to evaluate next."""
         return jnp.where(self.phase > 0, self.probe, self.trial)
+
+    @property
+    def asks_first_probe(self) -> Flag:
+        return (self.phase == 2) & (self.code == RUNNING)
 
     def goes_on(self, last_step: Any) -> Flag:
         going = self.code == RUNNING
@@ -86,7 +92,7 @@ class State(NamedTuple):
     run: Packed[Run] | None
     # Apart from the run, so that raising an error keeps none of that alive.
     culprit: Int[Array, " 2"]
-    curvature: Any = None  # the model's at the answer, for a fit's errors
+    curvature: Any = None  # for a fit's errors: a `Curvature`, or `factor_columns`
 
 
 class Finished(NamedTuple):

@@ -31,7 +31,7 @@ from optsolve._linear.vectors import (
 # `None` stands for the identity, which costs nothing.
 Directions = Matrix | None
 
-_MOST_NOISE = 0.01  # of a Hessian, beside its diagonal
+_MOST_OFF = 0.01  # what an inexact minimum may excuse in a Hessian, beside its diagonal
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -147,7 +147,7 @@ def from_hessian(
 ) -> tuple[Covariance, Flag]:
     """The inverse of the cost's Hessian at `y`, and whether `y` is a saddle.
 
-    `error` is that of the entries beside the diagonal, if it is more than rounding.
+    `error` is that of each row, beside the diagonal, if it is more than rounding.
     `widths` are those between the bounds.
     """
     hessian = _along(free, _along(free, (hessian + hessian.T) / 2).T)
@@ -157,7 +157,9 @@ def from_hessian(
     # off, relative to its size.
     size = jnp.maximum(norm((y if free is None else matvec(free, y)) / units), 1)
     off = 8 * norm(gradient * units) / size
-    noise = jnp.clip(jnp.maximum(off, 2 * error), epsilon(y.dtype) ** 0.75, _MOST_NOISE)
+    noise = jnp.maximum(
+        jnp.clip(off, epsilon(y.dtype) ** 0.75, _MOST_OFF), 2 * error + 0 * units
+    )
     # A curvature that changes the cost by less than a half across the bounds.
     slight = jnp.zeros_like(units) if widths is None else jnp.square(units / widths)
     scaled = hessian * units[:, None] * units[None]

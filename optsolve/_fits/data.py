@@ -37,8 +37,9 @@ class Data(eqx.Module):
     mask: list[Array] | None = None
     below: list[Array] | None = None
     above: list[Array] | None = None  # given if `below` is
-    # In place of `sigma`: the noise's covariance, and once the gaps are out its Cholesky
-    # factor; the user's `sigma(predicted, x, params)`; or a log density of their own.
+    # In place of `sigma`: the noise's covariance, and once the gaps are out its
+    # Cholesky factor; the user's `sigma(predicted, x, params)`; or a log density of
+    # their own.
     covariance: Array | None = None
     factor: Array | None = None
     sigma_of: Callable[..., Any] | None = None

@@ -165,7 +165,7 @@ class GlobalInformation(Fitted):
         held = held_by_bounds(self.problem, y, gradient)[part]
         free = None if box is None else jnp.diag((~box.frozen[part]).astype(y.dtype))
         return from_hessian(
-            hessian[part, part], gradient[part], y[part], free, held, error
+            hessian[part, part], gradient[part], y[part], free, held, error[part]
         )
 
     def errors(self, live: list[bool] | None) -> Errors:
@@ -184,7 +184,7 @@ class GlobalInformation(Fitted):
             return inverse, coupling, saddle, scores, (gradient, left, error)
 
         inverse, coupling, saddles, scores, left = jax.vmap(one)(self.rows, self.y)
-        summed = left[0].sum(0), left[1].sum(0), left[2].max()
+        summed = left[0].sum(0), left[1].sum(0), left[2].max(0)
         common, saddle = self._inverse(shared, self.y[0], *summed)
         found = _Eliminated(inverse, coupling, common, jnp.zeros_like(coupling))
         found = found if scores is None else found.sandwich(scores)

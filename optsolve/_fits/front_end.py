@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from optsolve._api.arrays import with_floats
 from optsolve._api.compilation import Staged, arrays_of, stage, with_stand_in
 from optsolve._api.entry_points import can_stage, prepare
 from optsolve._api.failure import raise_on_failure, what_is_left
@@ -17,7 +17,7 @@ from optsolve._api.solve import Settings, solve
 from optsolve._driver.reporting import announcing
 from optsolve._fits.data import Data, argument_names
 from optsolve._fits.fit import Fit
-from optsolve._fits.residuals import count_observations, like_y, predict
+from optsolve._fits.residuals import count_observations, like_y, predict, with_float_x
 from optsolve._methods.method import Solver
 from optsolve._problem.optimality import Kind
 from optsolve._solution import RESULTS, RUNNING, Solution, check_single, to_code
@@ -34,12 +34,7 @@ def _staged_data(statement: Statement, part: Callable[[Data], Data]) -> Data:
     one = eqx.filter_eval_shape(part, data)
 
     def staged(function: Any, *before: PyTree) -> Staged | None:
-        def call(*args: PyTree) -> PyTree:
-            def use(x: PyTree) -> None:
-                function(*args[:-2], x, args[-1])
-
-            return function(*args[:-2], with_floats(use, args[-2]), args[-1])
-
+        call = partial(with_float_x, function)
         return function and stage(call, (*before, one.x, params), statement)
 
     data = dataclasses.replace(data, model=staged(data.model))

@@ -1,4 +1,4 @@
-"""From the maximum of a likelihood to a `Fit`, with errors by the observed information."""
+"""From the maximum of a likelihood to a `Fit`, with errors by its curvature."""
 
 import equinox as eqx
 import jax
@@ -26,7 +26,7 @@ def curvature_of(problem: Problem, y: Vector, live: list[bool] | None) -> Curvat
         return problem.differenced(y)
     cost = differentiable(problem, live)
     gradient, hessian = jacobian_rows(jax.grad(lambda y: cost(y)[0][0]), y)
-    return Curvature(gradient, hessian, jnp.zeros((), y.dtype))
+    return Curvature(gradient, hessian, jnp.zeros_like(y))
 
 
 def scores_of(problem: Problem, y: Vector, live: list[bool] | None) -> Matrix:
@@ -46,7 +46,9 @@ class _ObservedInformation(Fitted):
     def errors(self, live: list[bool] | None) -> Errors:
         problem, y = self.problem, self.y
         check_dense_size(len(y), len(y), "covariance", "Use `minimise`.")
-        known = self.curvature if live is None else None
+        known = (
+            live is None and isinstance(self.curvature, Curvature) and self.curvature
+        )
         gradient, hessian, error = known or curvature_of(problem, y, live)
         if problem.constraints is not None:  # the Lagrangian's, along the constraints
             weights = problem.constraints.layout.flatten(self.multipliers)

@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.manual_axes import vary_together
 from optsolve._linear import kernels
-from optsolve._linear.vectors import Flag, Matrix, Scalar, Vector, matmul, matvec
+from optsolve._linear.vectors import Flag, Matrix, Vector, matmul, matvec
 
 
 class Inverse(NamedTuple):
@@ -49,7 +49,7 @@ def _orthogonalised(
     def project_out(carry: tuple[Array, Array, Array], _: None) -> tuple[Any, Array]:
         rest, recipes, waiting = carry
         left = curvatures(rest)
-        eligible = waiting & (left > noise * _squares(recipes))
+        eligible = waiting & (left > (noise * jnp.square(recipes)).sum(1))
         priority = jnp.where(eligible, jnp.where(last, 0, left), -1)
         pivot = lax.argmax(priority, 0, np.int32)
         take = lambda x: lax.dynamic_index_in_dim(x, pivot, keepdims=False)
@@ -91,24 +91,25 @@ def _(noise: float, primals: Any, tangents: Any) -> tuple[Inverse, Inverse]:
 
 @jax.custom_jvp
 def inverse_hessian(
-    hessian: Matrix, noise: Scalar, slight: Vector, held: Bool[Array, " n"]
+    hessian: Matrix, noise: Vector, slight: Vector, held: Bool[Array, " n"]
 ) -> tuple[Inverse, Flag]:
     """The inverse, and whether the point is a saddle.
 
-    The diagonal must be near 1 in size, or zero, and `noise` is the error of an entry.
+    The diagonal must be near 1 in size, or zero, and `noise` is the error in each row.
     A minimum need not curve up in a parameter that a bound has `held`, so those are
     eliminated last and make no saddle. Nor does a curvature that is `slight`.
     """
     rest, unseen, dependent, root = _orthogonalised(
-        hessian, kernels.diagonal, lambda _, unit: unit, noise, held
+        hessian, kernels.diagonal, lambda _, unit: unit, noise[None], held
     )
-    lengths, loose = jnp.sqrt(_squares(unseen)), dependent & ~held
-    bounded = jnp.sqrt(matvec(jnp.square(unseen), slight))
-    outer = lambda x: x[:, None] * x[None]
-    curved = jnp.abs(rest) > 2 * noise * outer(lengths) + outer(bounded)
+    # What could explain a curvature along each direction that is left.
+    noisy, bounded = (matvec(jnp.square(unseen), x)[:, None] for x in (noise, slight))
+    loose, roots = dependent & ~held, jnp.sqrt(2 * noisy + bounded)
+    curved = jnp.abs(rest) > roots * roots.T
     saddle = (curved & loose[:, None] & loose[None]).any()
     variances = jnp.maximum(_squares(root.T), 1)[None]
-    by_noise = noise * lengths[:, None] * variances + bounded[:, None] * variances**0.5
+    by_noise = noisy * lax.rsqrt(_squares(unseen))[:, None] * variances
+    by_noise += jnp.sqrt(bounded * variances)
     takes_part = dependent[:, None] & (jnp.abs(unseen) > by_noise)
     identified = ~dependent & ~takes_part.any(0)
     return Inverse(matmul(root.T, root), ~dependent, identified), saddle

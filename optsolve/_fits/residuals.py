@@ -1,5 +1,6 @@
 """The weighted residuals of a model, and the errors of a fit that minimises them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from optsolve._api.arrays import with_floats
 from optsolve._api.flatten import Statement
 from optsolve._api.unknowns import unwrap_array
 from optsolve._fits.covariance import Covariance, from_jacobian
@@ -47,6 +49,16 @@ def predict(data: Data, params: PyTree) -> list[Array]:
         return [
             jnp.broadcast_to(x, y.shape).astype(jnp.result_type(x, y)) for x, y in pairs
         ]
+
+
+def with_float_x(function: Callable[..., Any], *args: PyTree) -> PyTree:
+    """`function(..., x, params)`, with floats for integers in its arithmetic."""
+    *before, x, params = args
+
+    def use(x: PyTree) -> None:
+        function(*before, x, params)
+
+    return function(*before, with_floats(use, x), params)
 
 
 def like_y(data: Data, leaves: list[Array]) -> PyTree:
@@ -95,7 +107,7 @@ def count_observations(data: Data, fun: PyTree = None) -> Int[Array, ""]:
 
 
 def sigma_summary(data: Data, fun: PyTree) -> tuple[Scalar | None, Scalar | None]:
-    """The sum of the logarithms of `sigma`, and its one value, or NaN if it has more."""
+    """The sum of the logarithms of `sigma`, and its one value, or else NaN."""
     if data.factor is not None:
         weight = 1 + is_complex(jax.tree.leaves(fun)[0])
         log_sigma = weight * jnp.log(jnp.diagonal(data.factor)).sum()

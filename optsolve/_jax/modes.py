@@ -151,7 +151,7 @@ def forward_variant(closure: Closure) -> Closure:
 
 def is_costly(closure: Closure) -> bool:
     """Whether the derivative in its last input passes through a loop of unknown
-    length, such as an ODE solve. Each further order then doubles the wait to compile."""
+    length, such as an ODE solve. Each further order doubles the wait to compile."""
 
     def find() -> bool:
         jaxpr = closure.jaxpr.jaxpr

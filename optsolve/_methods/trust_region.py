@@ -153,7 +153,7 @@ class TrustRegionMethod(Method):
         else:
             # Where noise hides the decrease, the trapezoid rule on slopes does not.
             noise = model.noise(old, turn.first_objective)
-            hidden = (predicted <= noise) & (jnp.abs(actual) <= noise)
+            hidden = (predicted <= noise) & (jnp.abs(actual) <= model.jump(noise))
             by_slopes = (slope + model.slope(new, step, old)) / 2
             actual = jnp.where(hidden, by_slopes, actual)
         ratio = jnp.where(predicted > 0, actual / predicted, -jnp.inf)

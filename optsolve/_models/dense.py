@@ -108,7 +108,7 @@ class QRModel(Quadratic):
         decrement = dot(rows[:, -1], rows[:, -1])
         return here._replace(newton=step * (-merit / units), decrement=decrement)
 
-    def curvature(self, here: Local, probes: Any) -> Float[Array, "n n"] | None:
+    def factor_columns(self, here: Local) -> Float[Array, "n n"] | None:
         exact = self.problem.given_jacobian is None
         return here.data.rows[:, :-1].T * here.data.units[:, None] if exact else None
 

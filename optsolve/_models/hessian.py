@@ -40,6 +40,9 @@ from optsolve._problem.tolerance import objective_noise
 _SECULAR_STEPS = 8  # Newton's method on the secular equation needs two or three
 # Of an unknown, as a share of what its coupling to others suggests.
 _LEAST_LENGTH = 0.01
+# As an individual's mode crosses a kink, Laplace's approximation jumps by the logarithm
+# of a ratio of conditional standard deviations. The true likelihood does not.
+_LAPLACE_JUMP = 8
 
 
 class _Spectral(Factors):
@@ -58,7 +61,6 @@ class _Scaled(NamedTuple):
     gradient: Vector
     values: Vector  # the eigenvalues, least first
     vectors: Matrix
-    whole: Curvature | None  # as it came with the evaluation, if it did
 
 
 def _lengths(hessian: Matrix) -> Vector:
@@ -119,16 +121,15 @@ class HessianModel(Quadratic):
     def _differences(self) -> bool:
         return not self.differentiable and self.problem.is_costly
 
-    def evaluate(self, y: Vector, probing: Flag) -> Evaluation:
-        plain = partial(super().evaluate, probing=probing)
-        return self.problem.with_curvature(plain, y) if self._differences else plain(y)
+    def evaluate(self, y: Vector, answer: Flag) -> Evaluation:
+        plain = partial(super().evaluate, answer=answer)
+        if not self._differences:
+            return plain(y)
+        return self.problem.with_curvature(plain, y, jnp.where(answer, 2, 1))
 
     def blank(self, y: Vector) -> Evaluation:
         curvature = Curvature.blank(y) if self._differences else None
         return super().blank(y)._replace(curvature=curvature)
-
-    def curvature(self, here: Local, probes: Any) -> Curvature | None:
-        return here.data.whole
 
     def at(self, seen: Evaluation, least_lengths: Any = 0) -> Local:
         here, whole = Slope(self.problem).at(seen), seen.curvature
@@ -145,7 +146,7 @@ class HessianModel(Quadratic):
         scaled = hessian / scale[:, None] / scale[None]
         spectrum = jnp.linalg.eigh(lax.stop_gradient(scaled))
         gradient = mask(free, here.gradient) / scale
-        data = _Scaled(scale, scaled, gradient, *spectrum, whole)
+        data = _Scaled(scale, scaled, gradient, *spectrum)
         rounding = matvec(jnp.abs(hessian), self.problem.spacing(here.y)) / scale
         newton, decrement = self._newton(data, lax.stop_gradient(rounding))
         known = here.y, merit, here.gradient, mask(free, newton)
@@ -242,6 +243,9 @@ class LikelihoodModel(OfLikelihood, HessianModel):
         return jnp.where(saddle, jnp.inf, step / data.scale), jnp.where(
             saddle, jnp.inf, decrease
         )
+
+    def jump(self, noise: Scalar) -> Scalar:
+        return noise + _LAPLACE_JUMP
 
     def first_radius(self, here: Local, scale: Vector) -> Scalar:
         return jnp.maximum(norm(here.data.gradient), 1)

@@ -31,8 +31,8 @@ _FEW_DEGREES = 16
 # A step of this many standard errors changes no conclusion drawn from a fit.
 UNIMPORTANT = 0.25
 # An unknown that has little effect would leap from bound to bound, onto a plateau. So
-# until a step is known to be safe it goes this share of the way, and the unknown's scale
-# keeps this share of what it was before.
+# until a step is known to be safe it goes this share of the way, and the unknown's
+# scale keeps this share of what it was before.
 _OF_WIDTH, _REMEMBERED = 0.1, 0.5
 
 Derivative = Literal["gradient", "jacobian"] | None
@@ -90,7 +90,8 @@ class Model(eqx.Module):
         """What each evaluation should come with."""
         return None
 
-    def evaluate(self, y: Vector, probing: Flag) -> Evaluation:
+    def evaluate(self, y: Vector, answer: Flag) -> Evaluation:
+        """`answer` says that `y` is as good as the answer, if that is certified."""
         return self.problem.evaluate(y, self.derivative)
 
     def blank(self, y: Vector) -> Evaluation:
@@ -110,9 +111,8 @@ class Model(eqx.Module):
     def exact_factors(self, here: Local) -> LUFactors | None:
         """Those of the true Jacobian at `here`, if it holds them."""
 
-    def curvature(self, here: Local, probes: Any) -> Any:
-        """What a fit's errors can use in place of another call of the function, given
-        the certificate's memory: a `Curvature`, or columns with the Gram matrix of `J`."""
+    def factor_columns(self, here: Local) -> Float[Array, "n n"] | None:
+        """Columns with the same products as those of the Jacobian, if it holds them."""
 
     def weight(self, here: Local) -> Any:
         """What turns the gradient of `merit` into that of the objective."""
@@ -208,6 +208,10 @@ class Quadratic(Model):
     def noise(self, here: Local, first_merit: Scalar) -> Scalar:
         """The decrease that the noise of `fn` could hide."""
         return noise_share(self.problem) + self.rounding(here)
+
+    def jump(self, noise: Scalar) -> Any:
+        """The most that the cost may change by, over a step that `noise` hides."""
+        return noise
 
     def region_scale(self, here: Local, before: Vector, fresh: Flag) -> Vector:
         """The trust region is a ball in `scale * step`."""

@@ -1,8 +1,8 @@
 """Fisher's scoring: the model of minus a log likelihood by its expected information.
 
 The problem's first extra output is a vector of *working residuals* `r`. Their Jacobian
-`J` is made so that `J^T r` is the gradient and `J^T J` the information. So the steps are
-those of a least-squares model, with first derivatives only and no normal equations.
+`J` is made so that `J^T r` is the gradient and `J^T J` the information. So the steps
+are those of a least-squares model, with first derivatives only and no normal equations.
 """
 
 import dataclasses
@@ -18,9 +18,9 @@ from optsolve._problem.optimality import LeastSquares
 from optsolve._problem.problem import Evaluation, Problem
 from optsolve._problem.tolerance import Tolerance
 
-# The fall in minus a log likelihood over two standard errors. Below it the slopes judge
-# a step, since an ODE solve or an individual's kink can make the values jump as much.
-_WITHIN_ERRORS = 2.0
+# The fall in minus a log likelihood over one standard error, within which it is
+# quadratic, so that the slopes judge a step better than noisy values do.
+_WITHIN_ERRORS = 0.5
 
 
 class OfLikelihood(Quadratic):
@@ -42,7 +42,8 @@ class OfLikelihood(Quadratic):
 
     def error(self, tolerance: Tolerance, here: Local, correction: Vector) -> Scalar:
         """Against the root of `rtol`, as a number of standard errors."""
-        return jnp.sqrt(2 * here.decrement / jnp.min(tolerance.rtol))
+        rtol = jnp.asarray(tolerance.rtol, here.y.dtype).min()
+        return jnp.sqrt(2 * here.decrement / rtol)
 
     def rounding(self, here: Local) -> Scalar:
         return MANY_ROUNDINGS * self.problem.epsilon * jnp.abs(here.merit)
@@ -76,31 +77,24 @@ class ScoringModel(OfLikelihood):
         return self.working.derivative
 
     @property
-    def differences(self) -> bool:
-        """Whether a probe brings the observed information, for the fit's errors."""
-        return self.derivative == "jacobian" and self.problem.is_costly
+    def _differences(self) -> bool:
+        """Whether the answer brings the observed information, for the fit's errors."""
+        costly = self.problem.is_costly and not self.differentiable
+        return costly and self.derivative == "jacobian"
 
-    def evaluate(self, y: Vector, probing: Flag) -> Evaluation:
-        def plain(y: Vector) -> Evaluation:
-            seen = self.working.evaluate(y, probing)
-            gradient = (
-                Slope(self.working.problem).gradient_in(seen)
-                if self.differences
-                else None
-            )
+    def evaluate(self, y: Vector, answer: Flag) -> Evaluation:
+        def with_gradient(y: Vector) -> Evaluation:
+            seen = self.working.evaluate(y, answer)
+            gradient = Slope(self.working.problem).gradient_in(seen)
             return _swapped(seen)._replace(gradient=gradient)
 
-        return (
-            self.problem.with_curvature(plain, y, probing)
-            if self.differences
-            else plain(y)
-        )
+        if not self._differences:
+            return _swapped(self.working.evaluate(y, answer))
+        return self.problem.with_curvature(with_gradient, y, jnp.where(answer, 2, 0))
 
     def blank(self, y: Vector) -> Evaluation:
-        return _swapped(self.working.blank(y))
-
-    def curvature(self, here: Local, probes: Any) -> Curvature | None:
-        return probes
+        curvature = Curvature.blank(y) if self._differences else None
+        return _swapped(self.working.blank(y))._replace(curvature=curvature)
 
     def at(self, seen: Evaluation) -> Local:
         own = self.working.at(_swapped(seen))

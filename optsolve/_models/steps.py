@@ -72,8 +72,8 @@ def levenberg_marquardt(
     The reciprocal of the length is nearly linear in the damping, so Newton's method on
     it takes a try or two (Moré, 1978, section 5).
 
-    Clipping a step at a bound would take it out of a narrow valley. So an unknown that a
-    bound blocks is made too costly to move, and the others make up for it.
+    Clipping a step at a bound would take it out of a narrow valley. So an unknown that
+    a bound blocks is made too costly to move, and the others make up for it.
     """
     fixed, (radius, scale, guess) = lax.stop_gradient(here), region
     box = model.problem.box

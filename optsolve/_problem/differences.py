@@ -20,7 +20,6 @@ from optsolve._jax.closure import trace
 from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Matrix,
-    Scalar,
     Vector,
     divide,
     epsilon,
@@ -32,9 +31,10 @@ from optsolve._problem.optimality import Box
 T = TypeVar("T")
 Linear = tuple[Float[Array, " m"], Float[Array, "m n"]]  # a value and its Jacobian
 
-_MOST_NOISE = 1e-3  # a function that misses by more has a kink within the tiny step
-_SHORTEST = 1e-3  # of an unknown, or of what changes the function by its own size
-_SMOOTH = 0.5  # a difference is under this share of the one before it, but at a kink
+_MOST_NOISE = 1e-5  # a function that misses by more has a kink within the tiny step
+_SHORTEST = 1e-3  # of the length that changes the function by its own size
+_SMOOTH = 0.25  # a difference is under this share of the one before it, but at a kink
+_WORTHLESS = 100.0  # an error that leaves no entry of a row known
 
 
 class Taylor(NamedTuple):
@@ -61,6 +61,7 @@ class _Stencil(NamedTuple):
     jacobian: Float[Array, "m n"]
     near: Vector
     far: Vector
+    rough: Float[Array, "n m n"]  # the Jacobian's derivative, by the tiny steps
 
 
 def _rooms(y: Vector, box: Box | None) -> tuple[Vector, Vector, Vector]:
@@ -91,7 +92,7 @@ def _stencil(y: Vector, box: Box | None, order: int, first: Linear) -> _Stencil:
     reach = jnp.fmin(jnp.sqrt(height / bend), height / norm(slopes))
     reach = jnp.where(reach < np.inf, reach, size)
     own = jnp.maximum(size, jnp.where(bend > 0, norm(slopes) / bend, 1))
-    lengths = jnp.clip(own, _SHORTEST * reach, jnp.maximum(reach, _SHORTEST * size))
+    lengths = jnp.clip(own, _SHORTEST * reach, jnp.maximum(reach, jnp.abs(tiny)))
     lengths = jnp.where(lengths > 0, lengths, 1)
     # The trapezoid rule on exact slopes would give the change, up to rounding.
     miss = norm(values[1:] - value[None] - tiny[:, None] * (slopes + moved) / 2)
@@ -100,7 +101,8 @@ def _stencil(y: Vector, box: Box | None, order: int, first: Linear) -> _Stencil:
     step = jnp.minimum(noise ** (1 / (order + 1)) * lengths, ahead / 2)
     near = (y + sign * step) - y
     far = jnp.where(behind >= step, -near, 2 * near)
-    return _Stencil(value, jacobians[0], near, far)
+    rough = divide(jacobians[1:] - jacobians[:1], tiny[:, None, None])
+    return _Stencil(value, jacobians[0], near, far, rough)
 
 
 class _Samples(NamedTuple):
@@ -115,18 +117,18 @@ def _sampled(
     y: Vector,
     box: Box | None,
     order: int,
-    wanted: Any = True,
+    rounds: Any = 2,
 ) -> tuple[Any, _Stencil, Array]:
-    """The function at `y`; and if `wanted`, its Jacobians at the near nodes, at the far
-    ones, and for the third `order` at the near corner between each pair of axes."""
-    traced, n = trace(function, y), len(y)
+    """The function at `y`; and after two `rounds`, its Jacobians at the near nodes, at
+    the far ones, and for the third `order` at the near corner of each pair of axes."""
+    traced, n, rounds = trace(function, y), len(y), jnp.asarray(rounds)
     pairs = np.triu_indices(n if order == 3 else 0, 1)
     tiny = jnp.pad(jnp.diag(_tiny_steps(y, box)), [(1, 0), (0, 0)])
     count = 3 * n + 1 + len(pairs[0])
     plan = lambda linear: _stencil(y, box, order, tuple(x[: n + 1] for x in linear))
 
     def visit(old: _Samples) -> _Samples:
-        near, far = map(jnp.diag, old.stencil[2:])
+        near, far = map(jnp.diag, old.stencil[2:4])
         offsets = jnp.concatenate([tiny, near, far, near[pairs[0]] + near[pairs[1]]])
         point = y + offsets[old.index]
         whole, found = traced(point if box is None else box.project(point))
@@ -140,16 +142,21 @@ def _sampled(
         [lax.full_like(x, 0) for x in traced.jaxpr.out_avals]
     )
     rows = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in linear)
-    start = _Samples(jnp.int32(0), centre, rows, _Stencil(*linear, 0 * y, 0 * y))
-    last = jnp.where(any_lane(wanted), count, 1)
+    start = _Samples(
+        jnp.int32(0), centre, rows, _Stencil(*linear, 0 * y, 0 * y, rows[1][:n])
+    )
+    last = jnp.where(
+        any_lane(rounds > 1), count, 1 + n * any_lane(rounds > 0).astype(np.int32)
+    )
     found = while_loop(lambda x: x.index < last, visit, start, (traced, y))
     return found.centre, found.stencil, found.linear[1][n + 1 :]
 
 
 def _along_axes(stencil: _Stencil, jacobians: Array) -> tuple[Array, Array, Array]:
     """The Jacobian's first and second derivative along each axis, and how much each
-    of its rows changes over a step. Beside a kink they are those of the smooth side."""
-    near, far = (x[:, None, None] for x in stencil[2:])
+    of its rows changes over a step. Where a step meets a kink or the edge of the
+    function's domain, the tiny one serves; or if that meets it too, the smooth side."""
+    near, far = (x[:, None, None] for x in stencil[2:4])
     changes = jacobians - stencil.jacobian[None]
     one, other = divide(changes[: len(near)], near), divide(changes[len(near) :], far)
     second = divide(2 * (other - one), far - near)
@@ -157,36 +164,46 @@ def _along_axes(stencil: _Stencil, jacobians: Array) -> tuple[Array, Array, Arra
     size = lambda x: norm(x * near * stencil.near[None, None])[..., None]
     smooth = size(other - one) <= _SMOOTH * size(other + one)
     gentler = jnp.where((size(other) < size(one)) | jnp.isnan(size(one)), other, one)
-    first = jnp.where(smooth, first, gentler)
+    jumps = _SMOOTH * size(stencil.rough) > jnp.maximum(size(one), size(other))
+    usable = jnp.isfinite(size(stencil.rough)) & ~jumps
+    first = jnp.where(smooth, first, jnp.where(usable, stencil.rough, gentler))
     return first, jnp.where(smooth, second, 0), size(first)
 
 
 class Curvature(NamedTuple):
     gradient: Vector
     hessian: Matrix
-    error: Scalar  # of an entry, beside those on the diagonal
+    error: Vector  # of the entries in each row, beside those on the diagonal
 
     @classmethod
     def blank(cls, y: Vector) -> "Curvature":
         zeros = jnp.zeros_like(y)
-        return cls(zeros, jnp.diag(zeros), zeros[0])
+        return cls(zeros, jnp.diag(zeros), zeros)
 
 
 def hessian_by_differences(
     function: Callable[[Vector], tuple[T, Linear]],
     y: Vector,
     box: Box | None,
-    wanted: Any = True,
+    rounds: Any = 2,
 ) -> tuple[T, Curvature]:
-    """`function` gives anything, and then a cost and its gradient, each as one row."""
-    centre, stencil, jacobians = _sampled(function, y, box, 2, wanted)
-    rows = _along_axes(stencil, jacobians)[0][:, 0]
+    """`function` gives anything, and then a cost and its gradient, each as one row.
+
+    One of the `rounds` gives a Hessian that will do for a step. None gives zeros.
+    """
+    centre, stencil, jacobians = _sampled(function, y, box, 2, rounds)
+    rows = jnp.where(rounds > 1, _along_axes(stencil, jacobians)[0], stencil.rough)[
+        :, 0
+    ]
+    known, rows = jnp.isfinite(rows).all(1), jnp.where(jnp.isfinite(rows), rows, 0)
     # Each entry is found twice, and better along the axis that moves the function more.
     roots = jnp.sqrt(jnp.abs(lax.stop_gradient(jnp.diagonal(rows))))
     weights = jnp.square(roots * stencil.near)
     share = divide(weights[:, None], weights[:, None] + weights[None], 0.5)
     gaps = jnp.abs(rows - rows.T) * jnp.sqrt(share * share.T)
-    error = largest(divide(gaps, roots[:, None] * roots[None]).ravel())
+    gaps = divide(gaps, roots[:, None] * roots[None])
+    error = jnp.where(share <= 0.5, gaps, 0).max(1)
+    error = jnp.where(known & (error < _SMOOTH), error, _WORTHLESS)
     return centre, Curvature(
         stencil.jacobian[0], share * rows + (share * rows).T, error
     )

@@ -275,14 +275,14 @@ class Problem(eqx.Module):
         """Whether to take differences of first derivatives in place of second ones."""
         return is_costly(self.function)
 
-    def with_curvature(self, seen_at: Any, y: Vector, wanted: Any = True) -> Evaluation:
-        """`seen_at(y)`, which has the gradient. If `wanted`, with its differences."""
+    def with_curvature(self, seen_at: Any, y: Vector, rounds: Any = 2) -> Evaluation:
+        """`seen_at(y)`, which has the gradient. With `rounds` of differences."""
 
         def function(y: Vector) -> tuple[Evaluation, tuple[Array, Array]]:
             seen = seen_at(y)
             return seen, (self.objective(seen.value)[None], seen.gradient[None])
 
-        seen, curvature = hessian_by_differences(function, y, self.box, wanted)
+        seen, curvature = hessian_by_differences(function, y, self.box, rounds)
         return seen._replace(curvature=curvature)
 
     def differenced(self, y: Vector) -> Curvature:

@@ -1,94 +1,103 @@
 """`plot.diagnostics`."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
+from scipy.special import ndtri
 
-from optsolve._api.compilation import compiled
-from optsolve._fits.data import Data, Model, checked_data
-from optsolve._fits.individuals import (
-    call_first,
-    for_each,
-    with_float_data,
-    without_any_gaps,
-)
-from optsolve._fits.mixed.fit import MixedFit
-from optsolve._fits.noise import noise_sd
-from optsolve._fits.residuals import predict
+from optsolve._fits.data import Model
+from optsolve._fits.fit import Fit
+from optsolve._fits.goodness import data_of, residuals_of
 from optsolve._solution import check_concrete
-from optsolve.plot._figure import SOLVED, panels_for
+from optsolve.plot._figure import PLAIN, SOLVED, panels_for
+from optsolve.plot._horizontal import horizontal, names_in, per_observation
+from optsolve.plot._observations import Points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_FEWEST_PANELS = 4
 
-@partial(compiled, uses=lambda data, fit: call_first(data, fit.value))
-def _predictions(data: Data, fit: MixedFit) -> Any:
-    def both(data: Data, index: Any) -> Any:
-        return predict(data, fit.value) + predict(
-            data, fit._individual(fit.value, index)
-        )
 
-    data = without_any_gaps(with_float_data(data, fit.value))
-    return for_each(both, data, jnp.arange(fit._individuals))
+class _Axis(NamedTuple):
+    label: str
+    values: np.ndarray
+
+
+def _quantiles(values: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """Where each would be among as many standard normal draws."""
+    found, ranks = np.zeros(values.shape), values[shown].argsort().argsort()
+    found[shown] = ndtri((ranks + 0.5) / max(len(ranks), 1))
+    return found
+
+
+def _views(
+    found: dict[str, Any], points: Points, along: _Axis | None
+) -> list[tuple[_Axis, _Axis, float]]:
+    """Each panel's axes, and the slope of the line that its points should follow."""
+    mixed, observed = "population" in found, _Axis("observed", points.y)
+    own = _Axis("individual prediction" if mixed else "prediction", found["predicted"])
+    weighted, slope = _Axis("weighted residual", found.get("weighted", points.y)), 1
+    if "weighted" not in found:
+        weighted = _Axis("residual", points.y - own.values)
+        slope = weighted.values[points.shown].std()
+    best = weighted
+    if "conditional" in found:
+        best = _Axis("conditional residual", found["conditional"])
+    normal = _Axis("normal quantile", _quantiles(best.values, points.shown))
+    views = [(own, observed, 1), (own, weighted, 0), (normal, best, slope)]
+    views += [] if along is None else [(along, best, 0)]
+    if not mixed:
+        return views
+    typical = _Axis("population prediction", found["population"])
+    return [(typical, observed, 1), *views, (typical, best, 0)]
 
 
 def diagnostics(
     model: Model,
     x: PyTree,
     y: ArrayLike,
-    fit: MixedFit,
+    fit: Fit,
     *,
     mask: ArrayLike | None = None,
     axes: "Sequence[Axes] | None" = None,
+    along: str | int | None = None,
+    sigma: PyTree = None,
+    below: ArrayLike | None = None,
+    above: ArrayLike | None = None,
 ) -> "Figure":
-    """Draw a mixed fit's goodness of fit, and return the figure.
+    """Draw a fit's goodness of fit, and return the figure.
 
-    Two panels show observations against the population's predictions and against the
-    individuals'. Two show the individual weighted residuals, against the prediction and
-    against normal quantiles. With your own `noise` the residuals are not weighted.
+    Observations are drawn against predictions, and weighted `residuals` against
+    predictions, normal quantiles and `along`. A `MixedFit` adds the population's
+    predictions, and has conditional residuals where it can. If the model is right, the
+    points follow each line, with no trend or funnel. With your own `noise` the
+    residuals are not weighted.
+
+    A censored point is a triangle: at its limit, or at its expected residual.
 
     Args:
-        model: As given to `mixed_fit`.
-        x: As given to `mixed_fit`.
-        y: One array of observations, with a row for each individual.
-        fit: From `mixed_fit`.
-        mask: True where `y` is observed. NaN is never drawn.
-        axes: Four Matplotlib axes to draw on, instead of a new figure.
+        axes: Matplotlib axes to draw on, instead of a new figure: at least four. A
+            `MixedFit` fills six.
+        along: As for `plot.fits`. The other arguments are as given to the fit.
     """
-    from scipy.stats import probplot  # slow to import
-
     check_concrete(fit, "plot.diagnostics")
-    if not isinstance(fit, MixedFit) or np.ndim(fit.success):
-        raise TypeError("`fit` must be one result of `mixed_fit`.")
-    data = checked_data(model, x, y, None, mask)
-    if np.shape(data.y)[:1] != (fit._individuals,) or not eqx.is_array(data.y):
-        raise ValueError(
-            f"`y` must be one array with a row for each of {fit._individuals} "
-            f"individuals, but is {eqx.tree_pformat(y)}."
-        )
-    shown = np.isfinite(data.y) & np.asarray(data.mask[0] if data.mask else True)
-    arrays = data.y, *_predictions(data, fit)
-    observed, typical, own = (np.asarray(a)[shown] for a in arrays)
-    sd = noise_sd(fit.noise, jnp.asarray(own)) if fit.noise else 1
-    weighted = (observed - own) / np.asarray(sd)
-    residual = "weighted residual" if fit.noise else "residual"
-    views = [
-        ("population prediction", typical, "observed", observed, 1),
-        ("individual prediction", own, "observed", observed, 1),
-        ("individual prediction", own, residual, weighted, 0),
-    ]
-    quantiles, ordered = probplot(weighted, fit=False)
-    views.append(("normal quantile", quantiles, residual, ordered, weighted.std()))
+    data = data_of(fit, model, x, y, sigma, mask, below, above)
+    points, across = Points.of(data), None
+    if (place := horizontal(data.x, points.y.shape, along)) is not None:
+        column = per_observation(data.x, points.y.shape)[place]
+        across = _Axis(names_in(data.x)[place] or "x", column)
+    found = residuals_of(points.only_shown(data), fit)
+    views = _views({name: np.asarray(x) for name, x in found.items()}, points, across)
+    views = views if axes is None else views[: max(np.size(axes), _FEWEST_PANELS)]  # pyright: ignore[reportArgumentType]
     figure, panels = panels_for(axes, len(views))
-    for ax, (xlabel, across, ylabel, up, slope) in zip(panels, views, strict=True):
-        ax.plot(across, up, ".", color=SOLVED, alpha=0.5, markersize=4)
-        ax.axline((0, 0), slope=slope, color="black", linewidth=0.5)
-        ax.set(xlabel=xlabel, ylabel=ylabel)
+    for ax, (across, up, slope) in zip(panels, views, strict=True):
+        points.draw(ax, across.values, up.values, color=SOLVED, alpha=0.5)
+        middle = np.median(across.values[points.shown]) if points.shown.any() else 0
+        ax.axline((middle, slope * middle), slope=slope, color="black", linewidth=0.5)
+        ax.set_xlabel(across.label, **PLAIN)
+        ax.set_ylabel(up.label)
     return figure

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 SOLVED, FAILED = "C0", "C3"
 MOST_PANELS = 12
+PLAIN: dict[str, Any] = {"parse_math": False}  # for text that holds a user's names
 
 
 def panels_for(

@@ -8,7 +8,7 @@ from scipy.interpolate import PchipInterpolator
 
 from optsolve._fits.fit import Fit
 from optsolve._solution import check_concrete, named_entries
-from optsolve.plot._figure import MOST_PANELS, SOLVED, panels_for
+from optsolve.plot._figure import MOST_PANELS, PLAIN, SOLVED, panels_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -75,5 +75,5 @@ def profile(
         estimate = *(float(column[name]) for column in columns), float(fit._width())
         i = names.index(name)
         _draw(ax, estimate, values[:, i], roots[:, i])
-        ax.set_xlabel(name)
+        ax.set_xlabel(name, **PLAIN)
     return figure

@@ -184,8 +184,8 @@ def _effects_named(name: Any, names: dict[int, str]) -> list[int]:
     if found := [effect for effect, x in names.items() if under(x)]:
         return found
     raise ValueError(
-        f"`correlated` names {name!r}, which is not among {list(names.values())}. Those "
-        "are the parameters in `random` whose spread is neither fixed nor shared."
+        f"`correlated` names {name!r}, which is not among {list(names.values())}. "
+        "Those are the parameters in `random` whose spread is neither fixed nor shared."
     )
 
 

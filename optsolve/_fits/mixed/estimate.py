@@ -51,7 +51,7 @@ def _visit(study: Study, _: Vector, shared: tuple, row: Row, last: Mode) -> Marg
     subject = Subject(study, population, row)
     start = last.u + matvec(last.slope, theta - before)
     peak = find_mode(subject, theta, jnp.where(jnp.isfinite(start), start, 0), recheck)
-    return expand(subject._replace(cubic=peak.cubic), how, peak.u, theta, peak.on_kink)
+    return expand(subject._replace(cubic=peak.cubic), how, peak.u, theta, peak.settled)
 
 
 def _expansion(
@@ -110,7 +110,7 @@ def _tangents(
         def one(row: Row, u: Vector, inverse: Array) -> Marginal:
             inverse = jnp.where(row.count > 0, inverse, 0)
             u = following(subject(there, row), inverse, u, theta)
-            return expand(subject(there, row), there.how, u, theta, jnp.asarray(False))
+            return expand(subject(there, row), there.how, u, theta, jnp.asarray(True))
 
         each = jax.vmap(one)(there.cohort.rows, at.each.mode.u, inverses)
         return Expansion(theta, there.cohort.summed(each.terms), each)

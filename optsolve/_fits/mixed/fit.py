@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
@@ -135,9 +136,12 @@ class MixedFit(Fit):
         return self._people.observed.shape[-1]
 
     def _individual(self, params: PyTree, index: Any) -> PyTree:
+        return self._with_effects(params, jnp.asarray(self._people.effects[0])[index])
+
+    def _with_effects(self, params: PyTree, effects: Float[Array, " k"]) -> PyTree:
         unknowns, others = split_unknowns(params)
         layout = Layout.of(unknowns)
-        effects = self._random.scattered(self._people.effects[0][index])
+        effects = self._random.scattered(effects)
         flat = layout.flatten(unknowns) + effects.astype(layout.dtype)
         return eqx.combine(layout.unflatten(flat), others)
 

@@ -37,10 +37,6 @@ from optsolve._linear.vectors import (
 from optsolve._problem.problem import jacobian_rows
 from optsolve._xla import once
 
-# A solve that noise stops this many conditional standard deviations from the mode still
-# gives the cost to the square of that.
-_NEAR_MODE = 0.1
-
 
 @dataclasses.dataclass(frozen=True)
 class Approximation:
@@ -132,16 +128,17 @@ def following(subject: Subject, inverse: Matrix, u: Vector, theta: Vector) -> Ve
     return u - matvec(inverse, gradient - lax.stop_gradient(gradient))
 
 
-def conditional_root(
+def conditional(
     subject: Subject, how: Approximation, u: Vector, theta: Vector
-) -> Matrix:
-    """`root^T root` is the covariance of the effects, given the observations."""
-    root = inverse_root(_curvature(subject, how.expected, u, theta)[2])[0]
-    return matmul(root, subject.population.parts(theta).factor.T)
+) -> tuple[Scalar, Matrix]:
+    """The marginal cost, and a `root` whose `root^T root` is the covariance of the
+    effects, given the observations."""
+    cost, (_, root) = _cost(subject, how, u, theta)
+    return cost, matmul(root, subject.population.parts(theta).factor.T)
 
 
 def expand(
-    subject: Subject, how: Approximation, u: Vector, theta: Vector, on_kink: Flag
+    subject: Subject, how: Approximation, u: Vector, theta: Vector, settled: Flag
 ) -> Marginal:
     """The marginal cost to second order, given the mode `u`.
 
@@ -159,8 +156,7 @@ def expand(
     both = jax.value_and_grad(lagrangian)
     (value, score), (_, hessian) = jacobian_rows(both, jnp.zeros_like(theta))
     decrement = dot(gradient, matvec(inverse, gradient))
-    found = on_kink | (decrement <= _NEAR_MODE**2)
-    found &= all_finite(value + hessian + score[None])
+    found = settled & all_finite(value + hessian + score[None])
     # The multipliers' term is the first correction for what is left of `g`.
     sums = value + decrement / 2, score, hessian, score[:, None] * score[None]
     terms = Terms(*sums, count(1), subject.row.count, (~found).astype(np.int32))

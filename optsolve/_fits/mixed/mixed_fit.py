@@ -162,8 +162,8 @@ def _checked_approximation(
 
 _ADVICE = {  # where a solve's own would offer a solver
     "stalled": (
-        "The fit can make no more progress, yet this point is no maximum. Start closer, "
-        "or give fewer parameters an effect."
+        "The fit can make no more progress, yet this point is no maximum. Start "
+        "closer, or give fewer parameters an effect."
     ),
     "nonlinear_max_steps_reached": "Raise `max_steps`, or start closer.",
 }
@@ -238,8 +238,8 @@ def mixed_fit(
         noise: `"additive"`, the default; `"proportional"`; or `"combined"`, whose
             variances add. Or a function `(y, predicted, x, params)` of one individual
             that gives each observation's log density; its own parameters go in `p0`.
-        sigma: In place of `noise`, a function `(predicted, x, params)` of one individual
-            that gives each observation's standard deviation.
+        sigma: In place of `noise`, a function `(predicted, x, params)` of one
+            individual that gives each observation's standard deviation.
         method: `"laplace"` uses the exact Hessian in the effects. `"foce"` uses the
             expected information, with interaction, and needs one derivative less.
         nodes: Points of adaptive Gauss-Hermite quadrature for each effect. At most 100,

@@ -1,9 +1,10 @@
 """An individual's most probable effects, by Newton's method.
 
-The mode may lie on a kink, as where a lag ends at a sampling time, and steps from either
-side then overshoot. So the search remembers the last point whose gradient its model did
-not foresee, and steps to the minimum of the larger of the two parabolas. That is a bundle
-method with two cuts (Kiwiel, 1985); on a smooth cost it acts as a line search.
+The mode may lie on a kink, as where a lag ends at a sampling time, and steps from
+either side then overshoot. So the search remembers the last point whose gradient its
+model did not foresee, and steps to the minimum of the larger of the two parabolas. That
+is a bundle method with two cuts (Kiwiel, 1985); on a smooth cost it acts as a line
+search.
 """
 
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from optsolve._xla import once
 # Lengths are in conditional standard deviations. The last step is taken unchecked, and
 # so leaves about the square of this. Each warm start squares it again.
 _LAST_STEP = 0.01
+_NEAR_MODE = 0.1  # if noise stops it there, the cost is still good to the square
 _MOST_TRIALS = 100
 _FIRST_RADIUS, _RESIZE = 2.0, 4.0  # in the population's standard deviations
 _LEAST_PIVOT = 0.01  # where the cost is not convex. The prior alone gives 1
@@ -120,10 +122,10 @@ def _advance(subject: Subject, theta: Vector, search: _Search) -> _Search:
 
 
 class Peak(NamedTuple):
-    u: Vector
+    u: Vector  # on a kink, just on the side whose own mode is nearer
     cost: Scalar
     cubic: Any  # of the model there
-    on_kink: Flag  # if so, `u` is just on the side whose own mode is nearer
+    settled: Flag
 
 
 def _climb(subject: Subject, theta: Vector, blank: _Point, start: Vector) -> Peak:
@@ -135,10 +137,10 @@ def _climb(subject: Subject, theta: Vector, blank: _Point, start: Vector) -> Pea
     going = lambda search: search.trials < _MOST_TRIALS
     advance = lambda search: _advance(subject, theta, search)
     best, cut, plan, *_ = while_loop(going, advance, first, (subject, theta))
-    settled = plan.left <= _LAST_STEP
+    settled = (plan.left <= _NEAR_MODE) & (best.cost < np.inf)
     side = select(settled & (plan.share > 0.5), cut, best)
     u = side.u + jnp.where(settled & (plan.share == 0), plan.step, 0)
-    return Peak(u, best.cost, side.cubic, settled & (plan.share > 0))
+    return Peak(u, best.cost, side.cubic, settled)
 
 
 def find_mode(subject: Subject, theta: Vector, start: Vector, recheck: Flag) -> Peak:
@@ -152,12 +154,12 @@ def find_mode(subject: Subject, theta: Vector, start: Vector, recheck: Flag) -> 
     def attempt(carry: tuple[Array, Peak]) -> tuple[Array, Peak]:
         tries, best = carry
         found = _climb(subject, theta, blank, jnp.where(tries == 0, start, 0))
-        better = (tries == 0) | (found.cost < best.cost - _OTHER_MODE)
+        better = ~best.settled | (found.cost < best.cost - _OTHER_MODE)
         return tries + 1, select(better, found, best)
 
     def wanted(carry: tuple[Array, Peak]) -> Flag:
-        again = (carry[0] == 1) & (recheck | (carry[1].cost == np.inf))
+        again = (carry[0] == 1) & (recheck | ~carry[1].settled)
         return (subject.row.count > 0) & ((carry[0] == 0) | again)
 
-    first = count(), Peak(start, blank.cost, cubic, jnp.asarray(False))
+    first = count(), Peak(start, blank.cost, cubic, jnp.asarray(subject.row.count == 0))
     return while_loop(wanted, attempt, first, (subject, theta))[1]

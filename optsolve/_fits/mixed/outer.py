@@ -103,7 +103,7 @@ def _tell(start: Vector, box: Box, max_steps: Any, turn: _Turn, total: Terms) ->
         total.cost[None],
         [],
         gradient=total.gradient,
-        curvature=Curvature(total.gradient, total.hessian, 0 * total.cost),
+        curvature=Curvature(total.gradient, total.hessian, jnp.zeros_like(start)),
         information=jnp.diagonal(total.products)
         / total.individuals.astype(start.dtype),
         usable=total.failures == 0,

@@ -100,6 +100,17 @@ class Population(eqx.Module):
         return spread, correlation, jax.tree.map(jnp.abs, noise)
 
 
+class KnownPopulation(eqx.Module):
+    """One that has been fitted. Its `theta` is the typical values alone."""
+
+    factor: Float[Array, "k k"]
+    noise: dict[str, Array]
+    random: Random = eqx.field(static=True)
+
+    def parts(self, theta: Vector) -> Parts:
+        return Parts(theta, self.factor, self.noise)
+
+
 def centring(random: Random, information: Matrix) -> Matrix:
     """A unit triangle that mixes the effects of each block, so that the data inform on
     them separately. With a slope in the calendar year, that centres the year."""

@@ -16,7 +16,7 @@ from optsolve._fits.data import Data
 from optsolve._fits.fitted import differentiable
 from optsolve._fits.individuals import for_anybody, given
 from optsolve._fits.missing import without_gaps
-from optsolve._fits.mixed.population import Parts, Population
+from optsolve._fits.mixed.population import KnownPopulation, Parts, Population
 from optsolve._fits.noise import noise_sd
 from optsolve._fits.normal import Flat, Observed, flat_sigma, real_layout
 from optsolve._fits.residuals import like_y, predict
@@ -56,7 +56,7 @@ class Study(eqx.Module):
 
 class Subject(NamedTuple):
     study: Study
-    population: Population
+    population: Population | KnownPopulation
     row: Row
     cubic: Taylor | None = None  # that stands in for a costly model
 
@@ -64,7 +64,7 @@ class Subject(NamedTuple):
         return parts.typical + self.population.random.scattered(matvec(parts.factor, u))
 
     def near(self, u: Vector, theta: Vector) -> "Subject":
-        """Ready to be differentiated there many times, by the model's Jacobian alone."""
+        """Ready to be differentiated there often, by the model's Jacobian alone."""
         problem, random = given(self.study.problem, self.row.x), self.population.random
         if not problem.is_costly:
             return self
