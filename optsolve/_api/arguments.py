@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from optsolve._api.unknowns import refuse_a_pair_for_each, spread_over, with_every_key
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
 from optsolve._jax.closure import is_tracer
+from optsolve._methods.bracketing import BracketMethod
 from optsolve._methods.method import Solver
 from optsolve._problem.compression import Sparse
 from optsolve._problem.layout import is_complex
@@ -96,9 +98,18 @@ class Options(NamedTuple):
     jacobian: Any
     preconditioner: Any
     resume: Any
+    bounds_name: str  # as the user wrote it
 
 
-def merge_options(options: Any, bounds: Any, jacobian: Any) -> Options:
+def _ordered(ends: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The ends of a bracket may come in either order."""
+    if not all(map(eqx.is_array_like, ends)):
+        return ends
+    xp = jnp if any(map(is_tracer, ends)) else np
+    return xp.minimum(*ends), xp.maximum(*ends)
+
+
+def merge_options(options: Any, bounds: Any, jacobian: Any, solver: Any) -> Options:
     """Fold `options` into the arguments that mean the same."""
     options = {} if options is None else options
     if not isinstance(options, dict):
@@ -116,19 +127,22 @@ def merge_options(options: Any, bounds: Any, jacobian: Any) -> Options:
                 f"`options` has the unknown key {name!r}. {hint}The options are "
                 f"{list(_OPTIONS)}; tolerances are arguments of the solver."
             )
+    written = {"bounds": "`bounds`", "jacobian": "`jacobian`"}
     if "lower" in options or "upper" in options:
         if bounds is not None:
             raise ValueError(
                 "Bounds are in both `bounds` and `options`. Give them once."
             )
         bounds = options.get("lower"), options.get("upper")
+        bounds = _ordered(bounds) if isinstance(solver, BracketMethod) else bounds
+        written["bounds"] = '`options["lower"]` and `options["upper"]`'
     for name in ("jac", "autodiff_mode"):
         if name in options:
             if not (isinstance(jacobian, str) and jacobian == "auto"):
                 raise ValueError(
                     f"`options[{name!r}]` and `jacobian` mean the same. Give one."
                 )
-            jacobian = options[name]
+            jacobian, written["jacobian"] = options[name], f'`options["{name}"]`'
     known = (
         jacobian in ("auto", "fwd", "bwd")
         if isinstance(jacobian, str)
@@ -136,14 +150,16 @@ def merge_options(options: Any, bounds: Any, jacobian: Any) -> Options:
     )
     if isinstance(jacobian, type) or not (known or isinstance(jacobian, Sparse)):
         raise ValueError(
-            '`jacobian` must be "auto", "fwd", "bwd", `optsolve.Sparse()` or a '
-            f"function `(y, args) -> matrix`, but got {jacobian!r}."
+            f'{written["jacobian"]} must be "auto", "fwd", "bwd", `optsolve.Sparse()` '
+            f"or a function `(y, args) -> matrix`, but got {jacobian!r}."
         )
     preconditioner = options.get("preconditioner")
     for name, given in [("jacobian", jacobian), ("preconditioner", preconditioner)]:
         if callable(given):
             check_function(given, name)
-    return Options(bounds, jacobian, preconditioner, options.get("resume"))
+    return Options(
+        bounds, jacobian, preconditioner, options.get("resume"), written["bounds"]
+    )
 
 
 class Bounds(eqx.Module):
@@ -152,7 +168,9 @@ class Bounds(eqx.Module):
     may_freeze: bool = eqx.field(static=True)
 
 
-def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
+def checked_bounds(
+    bounds: Any, unknowns: PyTree, name: str = "`bounds`"
+) -> Bounds | None:
     if bounds is None:
         return None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
@@ -164,8 +182,8 @@ def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
         return None
     refuse_a_pair_for_each(bounds, unknowns)
     lower, upper = (with_every_key(bound, unknowns) for bound in bounds)
-    lower = spread_over(lower, unknowns, -np.inf, "The lower bound in `bounds`")
-    upper = spread_over(upper, unknowns, np.inf, "The upper bound in `bounds`")
+    lower = spread_over(lower, unknowns, -np.inf, f"The lower bound in {name}")
+    upper = spread_over(upper, unknowns, np.inf, f"The upper bound in {name}")
     may_freeze = False
     for (path, x), low, high in zip(
         jax.tree.leaves_with_path(unknowns),
@@ -176,7 +194,7 @@ def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
         finite = [is_tracer(b) or np.isfinite(b).any() for b in (low, high)]
         if is_complex(x) and any(finite):
             raise ValueError(
-                f"`bounds` limits {where}, which is complex. Use `None` there, or "
+                f"{name} limits {where}, which is complex. Use `None` there, or "
                 "make its real and imaginary parts separate unknowns."
             )
         if is_tracer(low) or is_tracer(high):
@@ -184,7 +202,7 @@ def checked_bounds(bounds: Any, unknowns: PyTree) -> Bounds | None:
             continue
         if not np.all(np.asarray(low) <= np.asarray(high)):
             raise ValueError(
-                f"`bounds` for {where} are crossed or NaN: lower is {low} and upper is "
+                f"{name} for {where} are crossed or NaN: lower is {low} and upper is "
                 f"{high}. The order is `(lower, upper)`."
             )
         may_freeze |= bool(np.any(np.asarray(low) == np.asarray(high)))

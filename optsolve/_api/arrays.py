@@ -120,15 +120,15 @@ def weakly_typed(array: Any, kind: type) -> Array:
     return weak.at[...].set(array.astype(weak.dtype))
 
 
-def _is_integer(x: Any) -> bool:
+def is_integer(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, np.integer)
 
 
 def _may_lose_digits(jaxpr: core.Jaxpr, marks: list[bool]) -> bool:
     """Whether it does arithmetic on marked integers, or rounds floats to integers."""
-    walk = marked_equations(jaxpr, marks, lambda _, out: _is_integer(out.aval))
+    walk = marked_equations(jaxpr, marks, lambda _, out: is_integer(out.aval))
     for eqn, marked in walk:
-        if not eqn.outvars or not _is_integer(eqn.outvars[0].aval):
+        if not eqn.outvars or not is_integer(eqn.outvars[0].aval):
             continue
         if eqn.primitive.name in _WRAPS and any(marked):
             return True
@@ -147,7 +147,7 @@ def with_floats(use: Callable[[PyTree], PyTree], data: PyTree) -> PyTree:
     in its place, or if that changes the types of what `use` returns.
     """
     leaves, treedef = jax.tree.flatten(data)
-    places = [i for i, x in enumerate(leaves) if eqx.is_array(x) and _is_integer(x)]
+    places = [i for i, x in enumerate(leaves) if eqx.is_array(x) and is_integer(x)]
     if not places:
         return data
 

@@ -59,7 +59,7 @@ def prepare(
     unrolled = isinstance(adjoint, RecursiveCheckpointAdjoint)
     bounded_by = "`history=True`" if history else "This `adjoint`" if unrolled else None
     max_steps = arguments.checked_max_steps(max_steps, bounded_by)
-    merged = arguments.merge_options(options, bounds, jacobian)
+    merged = arguments.merge_options(options, bounds, jacobian, solver)
     unknowns, others = split_unknowns(y0)
     scale = f_scale if eqx.is_array(f_scale) else np.asarray(f_scale, float)
     statement = Statement(
@@ -67,7 +67,7 @@ def prepare(
         unknowns=unknowns,
         others=others,
         args=as_arrays(args, "`args`"),
-        bounds=arguments.checked_bounds(merged.bounds, unknowns),
+        bounds=arguments.checked_bounds(merged.bounds, unknowns, merged.bounds_name),
         jacobian=merged.jacobian,
         preconditioner=merged.preconditioner,
         f_scale=None if loss == "linear" else scale,

@@ -27,6 +27,7 @@ from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
 from optsolve._jax.modes import forward_variant
 from optsolve._jax.powers import with_powers_of_zero
+from optsolve._jax.precision import half_precision_epsilon
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
@@ -409,5 +410,6 @@ def flatten(statement: Statement) -> Flattened:
         compression=compression,
         tags=statement.tags,
         constraints=constraints,
+        inner_epsilon=half_precision_epsilon(traced.function.jaxpr.jaxpr),
     )
     return Flattened(problem, y0, traced.rebuild_outputs)

@@ -28,6 +28,7 @@ from optsolve._linear.system import System
 from optsolve._linear.triangular import Diagonal
 from optsolve._linear.vectors import concatenate_leaves, split_like
 from optsolve._problem.layout import is_complex, widest_real
+from optsolve._problem.problem import check_dense_size
 from optsolve._solution import SUCCESS, Solution, from_code
 
 _COMBINATIONS = (
@@ -55,6 +56,8 @@ def _with_true_dtype(operator: lx.AbstractLinearOperator) -> Any:
             return operator
         if has_structure(operator):
             return explicit(operator)
+        advice = "Build it in the dtype of the number that multiplies it."
+        check_dense_size(operator.out_size(), operator.in_size(), "`operator`", advice)
         return lx.MatrixLinearOperator(operator.as_matrix().astype(found.dtype))
 
 
@@ -154,6 +157,13 @@ def _system(
             f"`vector` has shape {found}, but `operator` produces shape {wanted}. For "
             "several right-hand sides use `jax.vmap`."
         )
+    kinds = lambda tree: np.array(list(map(is_complex, jax.tree.leaves(tree))), bool)
+    produced = kinds(operator.out_structure())
+    if produced.any() and (kinds(vector) & ~produced).any():
+        raise TypeError(
+            "`vector` has a complex leaf where `operator` produces a real one. Make "
+            "every leaf of the operator complex."
+        )
     solver = choose_solver(operator, requested)
     if state is not None and not isinstance(state, DirectState):
         if requested is not None:  # the state may be from Lineax's own version of it
@@ -181,6 +191,15 @@ def _is_tiny(system: System) -> bool:
     )
 
 
+def _complex_inputs(operator: Any, vector: PyTree) -> PyTree:
+    """Any leaf may become complex, unless a diagonal keeps the leaves apart."""
+    inputs = operator.in_structure()
+    widen = lambda x, b: jax.ShapeDtypeStruct(x.shape, _common_dtype(x.dtype, b))
+    if isinstance(operator, lx.DiagonalLinearOperator):
+        return jax.tree.map(widen, inputs, vector)
+    return jax.tree.map(lambda x: widen(x, np.complex64), inputs)
+
+
 @eqx.filter_jit
 def _compiled(
     operator: Any, vector: PyTree, requested: Any, options: Any, state: Any, throw: bool
@@ -194,8 +213,7 @@ def _compiled(
         factorised = system.factorised()
         solved = _solve_flat(system if _is_tiny(system) else factorised, vector, throw)
     if is_complex(solved.value):
-        widen = lambda x: _common_dtype(x.dtype, np.complex64)
-        inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, widen(x)), inputs)
+        inputs = _complex_inputs(system.operator, vector)
     limit = getattr(innermost(system.solver), "max_steps", None)
     stats = {
         "num_steps": solved.num_steps,

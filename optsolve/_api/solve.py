@@ -17,7 +17,7 @@ from optsolve._api.multistart import best_of_starts
 from optsolve._api.unknowns import spread_over
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._derivatives.attach import attach_derivative, is_inexact
+from optsolve._derivatives.attach import attach_derivative, independent_of, is_inexact
 from optsolve._derivatives.implicit import implicit_rule
 from optsolve._derivatives.plan import plan_for
 from optsolve._derivatives.unrolled import unrolled_rule
@@ -123,14 +123,12 @@ def _tolerance(solver: Solver, problem: Problem, y0: Vector) -> Tolerance:
         given = flat(given, name)
         return jnp.where(jnp.isnan(given), default, given)
 
-    rtol = chosen(solver.rtol, "rtol", problem.epsilons**rtol_power)
-    atol = chosen(
-        solver.atol,
-        "atol",
-        problem.epsilons**atol_power * layout.magnitude(y0),
-    )
+    # Half precision inside `fn` may touch only a small term, so it loosens no goal.
+    epsilons = problem.spacings()
+    rtol = chosen(solver.rtol, "rtol", epsilons**rtol_power)
+    atol = chosen(solver.atol, "atol", epsilons**atol_power * layout.magnitude(y0))
     # Nothing can be located more finely than its own rounding.
-    finest = 2 * problem.epsilons
+    finest = 2 * epsilons
     rtol = (
         max(rtol, finest)
         if isinstance(rtol + finest, float)
@@ -251,7 +249,7 @@ def solve(
         "num_evaluations": finished.evaluations,
         "num_jacobians": finished.jacobians,
     }
-    value = statement.whole(problem.layout.unflatten(answer.y))
+    value = statement.whole(problem.layout.unflatten(independent_of(y0, answer.y)))
     fun, aux = rebuild_outputs(answer.value, answer.extras)
     result, history = from_code(finished.code), finished.history
     return Solution(

@@ -39,7 +39,8 @@ _OVERSHOOT = 16
 # In a large system, one probe leaves some residual unchanged by chance. With no
 # Jacobian, a second probe shows a slow mode that a fast one hid, and a stall gets more.
 _MOST_PROBES, _PROBES_AT_CONVERGENCE, _PROBES_AT_STALL = 4, 2, 6
-# A solve that has gone this far beyond its start must cut the residual to this share.
+# A solve that has gone this far beyond its start must cut the residual to this share,
+# or in half precision to its rounding.
 _FAR, _FALLEN = 8, 1e-3
 _COARSEST = 1e-3  # of an unknown: the most error that rounding inside `fn` excuses
 _SLOWER = 4  # than the slowest mode that the probes have shown, another may be
@@ -100,7 +101,8 @@ class Root(Examiner):
         # And there the floor is wider than the function's own features.
         left = rounding + jnp.where(findings.accurate, 0, candidate.here.merit)
         passed = findings.accurate | findings.at_floor
-        hidden = jnp.where(passed & far & (left > _FALLEN * first), jnp.inf, hidden)
+        fallen = max(_FALLEN, 2 * FEW_ROUNDINGS * epsilon) * first
+        hidden = jnp.where(passed & far & (left > fallen), jnp.inf, hidden)
         return findings._replace(hidden=hidden)
 
     def _next_probe(

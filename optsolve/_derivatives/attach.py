@@ -1,6 +1,7 @@
 """Giving the outputs of a finished solve a derivative, with failures contained."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -117,3 +118,16 @@ def attach_derivative(
 
     solved.defjvp(jvp, symbolic_zeros=True)
     return solved(inputs, outputs, (usable, converged))
+
+
+@jax.custom_jvp
+def independent_of(start: Array, y: Array) -> Array:
+    """`y`. Its tangent in `start` alone is an array of zeros, where Equinox's filtered
+    transformations would otherwise give `None`."""
+    return y
+
+
+@partial(independent_of.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    y, dy = primals[1], tangents[1]
+    return y, jnp.zeros_like(y) if isinstance(dy, SymbolicZero) else dy

@@ -49,7 +49,7 @@ def plan_for(
             solver, normal = found
             if normal or not square:
                 return Plan(
-                    "free", default_krylov(problem.size, problem.dtype, True), True
+                    "free", default_krylov(problem.size, problem.epsilon, True), True
                 )
             return Plan("free", solver, False)
     if problem.is_structured and square:
@@ -60,5 +60,5 @@ def plan_for(
     if problem.size <= _ALWAYS_DENSE or stages[0].method.forms_matrix(problem):
         return Plan("dense", None, not problem.seeks_zero, factors if square else None)
     return Plan(
-        "free", default_krylov(problem.size, problem.dtype, not square), not square
+        "free", default_krylov(problem.size, problem.epsilon, not square), not square
     )

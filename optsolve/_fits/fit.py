@@ -189,13 +189,21 @@ class Fit(Solution):
         return self.value, self.stderr, *self.interval
 
     def _columns(self, axes: int) -> Iterator[tuple[str, np.ndarray]]:
-        return estimate_columns(self._estimates(), axes)
+        yield from estimate_columns(self._estimates(), axes)
+        if self._bounds is not None and not self._individuals:
+            limits = jax.tree.map(np.equal, self.interval, self._bounds)
+            for side, tree in zip(("lower", "upper"), limits, strict=True):
+                for name, column in named_entries(tree, axes, "p"):
+                    yield f"{name}_{side}_is_bound", column
 
     __repr__ = Solution.__repr__
 
 
 def _like_estimates(bounds: Bounds | None, like: PyTree) -> Any:
-    spread = lambda bound, x: jnp.broadcast_to(bound, x.shape).astype(x.real.dtype)
+    def spread(bound: Any, x: Any) -> Any:
+        xp = np if isinstance(x, np.ndarray) else jnp  # as from `load`
+        return xp.broadcast_to(bound, x.shape).astype(x.real.dtype)
+
     sides = () if bounds is None else (bounds.lower, bounds.upper)
     return tuple(jax.tree.map(spread, side, like) for side in sides) or None
 

@@ -64,6 +64,7 @@ _ENTRY = Entry("global_fit", "least_squares", residuals, part=individual)
 class _Options(NamedTuple):
     shared: PyTree
     starts: PyTree  # of an earlier fit, with a row for each individual in every leaf
+    may_be_empty: bool  # whether an individual may have no observations
     absolute: bool
     inference: Inference
 
@@ -115,6 +116,26 @@ def _restated(statement: Statement, options: _Options) -> _Restated:
         changes |= {"kind": "minimum", "has_aux": True}
     restated = dataclasses.replace(statement, fn=each, args=data, **changes)
     return _Restated(restated, sharing, outputs, whole, problem)
+
+
+def _may_be_empty(data: Data) -> bool:
+    if data.mask is None or any(map(is_tracer, data.mask)):
+        return data.mask is not None
+    rows = lambda x, y: np.broadcast_to(x, y.shape).any(tuple(range(1, y.ndim)))
+    return not np.any(list(map(rows, data.mask, jax.tree.leaves(data.y))), 0).all()
+
+
+def _with_empty_held(statement: Statement) -> Statement:
+    """Nothing determines the own parameters of an individual with no observations. If
+    they were free, the solution would have no derivative."""
+    (own, shared), given = statement.unknowns, statement.bounds
+    empty = for_each(count_observations, statement.args)[:, None] == 0
+    far = lambda x: (jnp.full_like(own, x), jnp.full_like(shared, x))
+    lower, upper = (given.lower, given.upper) if given else (far(-np.inf), far(np.inf))
+    like = partial(jnp.broadcast_to, shape=own.shape)
+    start = jnp.clip(lax.stop_gradient(own), like(lower[0]), like(upper[0]))
+    held = lambda side: (jnp.where(empty, start, like(side[0])), side[1])
+    return dataclasses.replace(statement, bounds=Bounds(held(lower), held(upper), True))
 
 
 def _information(
@@ -202,7 +223,8 @@ def _compiled(
     solver = _Eliminating(solver.rtol, solver.atol, blocks=blocks)
     solver = solver if given.args.is_least_squares else by_scoring(solver, False)
     settings = dataclasses.replace(settings, solver=solver)
-    solution = solve_unless_empty(statement, settings)
+    posed = _with_empty_held(statement) if options.may_be_empty else statement
+    solution = solve_unless_empty(posed, settings)
     fun, count, noise, fitted = _judged(stated, solution, options)
     solution, errors = unless_saddle(solution, errors_of(fitted, solution.success))
     own, stderr = Own(*errors.blocks), sharing.combined(*blocks.split(errors.stderr))
@@ -320,7 +342,9 @@ def global_fit(
 
     def compute(statement: Statement, *rest: Any) -> tuple[Fit, Any]:
         flags = _checked_shared(shared, statement.unknowns)
-        options = _Options(flags, starts, bool(absolute_sigma), inference)
+        options = _Options(
+            flags, starts, _may_be_empty(data), bool(absolute_sigma), inference
+        )
         return _compiled.with_last(options)(statement, *rest)
 
     return _ENTRY.run(

@@ -23,6 +23,9 @@ _STAGES = 3  # a limit is approached in about this many steps
 _GROWTH = 3  # a step goes at most this many times as far again
 _TRUSTED = 1.25  # further above the critical value, a refit may have left the valley
 _LEVEL = 0.01  # a rise by this share of what is left, as the distance doubles, is none
+# Likewise, once another parameter has run off to keep up with this one, as the top of a
+# sigmoid does with its midpoint. One more step would lose the valley.
+_FLATTENING = 0.1
 _BETTER = 0.01  # a fall in chi-square that no tolerance of a solver explains
 _JUMP = 0.05  # of the critical value: more than noise, across a closed bracket
 
@@ -99,15 +102,18 @@ def _ending(course: Course, state: March, rise: Scalar, settled: Flag) -> Array:
     close = jnp.abs(latest.root - target) <= tolerance * target + course.noise / target
     closed = inside.distance >= (1 - tolerance) * outside.distance
     noisy = closed & (outside.root - inside.root <= _JUMP * target)
-    level = latest.root - previous.root <= _LEVEL * (target - latest.root)
-    level &= (latest.distance >= 2 * previous.distance) & jnp.isinf(outside.distance)
+    doubled = (latest.distance >= 2 * previous.distance) & jnp.isinf(outside.distance)
+    level = lambda share: latest.root - previous.root <= share * (target - latest.root)
     # Much further out, a model loses its digits to cancellation or overflows.
     far = (latest.distance > eps**-0.25 * course.width) | ~jnp.isfinite(rise)
+    sizes = jnp.abs(course.y) + course.width * jnp.abs(course.heading)
+    ran_off = (jnp.abs(latest.y) * (sizes > 0) > eps**-0.25 * sizes).any()
+    outpaced = ran_off & ~far & level(_FLATTENING)
     at_bound = inside.distance >= (1 - tolerance) * course.room
     cases = {
         Ending.BETTER: rise < -(_BETTER + course.noise),
         Ending.FOUND: settled & (close | noisy),
-        Ending.NO_LIMIT: at_bound | level & far,
+        Ending.NO_LIMIT: at_bound | doubled & (far & level(_LEVEL) | outpaced),
         Ending.LOST: state.refits >= _MOST_REFITS,
     }
     return jnp.select(list(cases.values()), list(map(np.int32, cases)), np.int32(0))

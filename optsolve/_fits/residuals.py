@@ -1,5 +1,6 @@
 """The weighted residuals of a model, and the errors of a fit that minimises them."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from optsolve._api.arrays import with_floats
+from optsolve._api.arrays import is_integer, with_floats
 from optsolve._api.flatten import Statement
 from optsolve._api.unknowns import unwrap_array
 from optsolve._fits.covariance import Covariance, from_jacobian
@@ -18,6 +19,8 @@ from optsolve._fits.data import Data, broadcasts
 from optsolve._fits.fitted import Errors, Fitted, differentiable
 from optsolve._fits.missing import only_observed
 from optsolve._fits.noise import NormalNoise
+from optsolve._jax.closure import trace
+from optsolve._jax.precision import without_wraps
 from optsolve._linear.vectors import Scalar, epsilon, norm, normaliser
 from optsolve._problem.layout import is_complex, real_dtype
 from optsolve._problem.losses import robust_residual
@@ -25,9 +28,18 @@ from optsolve._problem.problem import jacobian_rows
 from optsolve._solution import Solution
 
 
+def _call(function: Callable[..., Any], x: PyTree, params: PyTree) -> PyTree:
+    """An entry of `x` that is an index stays an integer, even if it is also raised to a
+    power."""
+    if not any(map(is_integer, jax.tree.leaves(x))):
+        return function(x, params)
+    traced = trace(lambda: function(x, params))
+    return dataclasses.replace(traced, jaxpr=without_wraps(traced.jaxpr))()
+
+
 def predict(data: Data, params: PyTree) -> list[Array]:
     """The model's output for each leaf of `y`, in a dtype that holds both."""
-    out = data.model(data.x, params)
+    out = _call(data.model, data.x, params)
     if out is None:
         raise TypeError("`model` returned `None`. Does it lack a `return`?")
     if type(out) in (list, tuple) and type(data.y) in (list, tuple):

@@ -19,7 +19,6 @@ from optsolve._linear.iterative import Equations, iterate
 from optsolve._linear.recurrences import bicgstab_cycle, cg_cycle
 from optsolve._linear.vectors import (
     concatenate_leaves,
-    epsilon,
     largest,
     normaliser,
     probe,
@@ -163,8 +162,9 @@ def judged_by_residual(solver: Any) -> Any:
     return solver if ours is None else ours(**_settings(solver))
 
 
-def default_krylov(size: int, dtype: Any, definite: bool) -> lx.AbstractLinearSolver:
-    tolerance = epsilon(dtype) ** (2 / 3)
+def default_krylov(size: int, noise: float, definite: bool) -> lx.AbstractLinearSolver:
+    """For products with this relative `noise`."""
+    tolerance = noise ** (2 / 3)
     if definite:
         return lx.CG(tolerance, tolerance, max_steps=max(10 * size, 100))
     return lx.GMRES(tolerance, tolerance, max_steps=1_000, restart=min(size, 24))

@@ -68,7 +68,7 @@ class Auto(Solver):
         square = problem.seeks_zero and problem.size == problem.outputs
         large = problem.size**2 * max(problem.outputs, problem.size) > _DENSE_JACOBIAN
         if (large or problem.preconditioner is not None) and not problem.is_sparse:
-            krylov = default_krylov(problem.size, problem.dtype, definite=not square)
+            krylov = default_krylov(problem.size, problem.epsilon, definite=not square)
             method = Newton if square else LevenbergMarquardt
             return method(linear_solver=krylov).stages(problem)
         if square:

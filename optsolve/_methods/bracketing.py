@@ -73,7 +73,7 @@ def _outside(state: _State, steps: Int[Array, ""]) -> Scalar:
     return state.newest.at + (1 + growth) * (state.newest.at - state.other.at)
 
 
-class _BracketMethod(Method):
+class BracketMethod(Method):
     expand_if_necessary: eqx.AbstractVar[bool]
     kind: ClassVar[Kind] = "root"
     starts_at_y0: ClassVar[bool] = False
@@ -140,7 +140,7 @@ class _BracketMethod(Method):
         return unusable & (value != 0) | jnp.isnan(value) & ~before.bracketed
 
 
-class Bisection(_BracketMethod):
+class Bisection(BracketMethod):
     """Bisection, for one real unknown. `bounds` is the bracket and `y0` is not used.
 
     Args:
@@ -159,7 +159,7 @@ class Bisection(_BracketMethod):
         return 0.5
 
 
-class Chandrupatla(_BracketMethod):
+class Chandrupatla(BracketMethod):
     """Chandrupatla's (1997) method: inverse quadratic interpolation where that is safe,
     and otherwise bisection. The first choice for one real unknown in a bracket.
 

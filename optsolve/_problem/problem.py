@@ -102,6 +102,7 @@ class Problem(eqx.Module):
     compression: Compression | None = eqx.field(static=True)
     tags: frozenset[object] = eqx.field(static=True)
     constraints: Constraints | None = None
+    inner_epsilon: float = eqx.field(static=True, default=0.0)
 
     @property
     def size(self) -> int:
@@ -115,11 +116,15 @@ class Problem(eqx.Module):
     def dtype(self) -> np.dtype:
         return self.layout.dtype
 
+    def spacings(self, least: float = 0.0) -> Any:
+        """Relative to each unknown, by its own type and that of the outputs."""
+        each = np.maximum(self.layout.epsilons, max(self.output_epsilon, least))
+        return each.astype(self.dtype) if each.ndim else float(each)
+
     @property
     def epsilons(self) -> Any:
-        """How finely each unknown can be resolved, relative to its size."""
-        each = np.maximum(self.layout.epsilons, self.output_epsilon)
-        return each.astype(self.dtype) if each.ndim else float(each)
+        """How finely each unknown is sure to be resolved, relative to its size."""
+        return self.spacings(self.inner_epsilon)
 
     @property
     def epsilon(self) -> float:

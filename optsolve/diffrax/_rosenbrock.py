@@ -25,6 +25,10 @@ from optsolve._problem.layout import Layout
 from optsolve._problem.problem import check_dense_size
 
 _STAGES, _GAMMA = 7, 0.25
+# In a stiff direction the end of a step is right however long the step is, but the
+# interpolant is not. So a seventh stage measures its error from its defect, at this
+# share of the step. Half way along, that error changes sign.
+_CHECKED = 0.25
 
 
 def _rows(*rows: list[float]) -> np.ndarray:
@@ -51,7 +55,7 @@ _C = _rows(
     [8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
      -6.058818238834054],
 )
-_NODES, _DRIFT = _rows([0, 0.386, 0.21, 0.63, 1, 1, 0.5],
+_NODES, _DRIFT = _rows([0, 0.386, 0.21, 0.63, 1, 1, _CHECKED],
                        [0.25, -0.1043, 0.1035, -0.0362])
 # The whole step, and the two terms by which the interpolant leaves a straight line.
 _STEP, _BOW, _SKEW = _WEIGHTS = _rows(
@@ -63,10 +67,9 @@ _STEP, _BOW, _SKEW = _WEIGHTS = _rows(
 )
 # fmt: on
 
-# In a stiff direction the end of a step is right however long the step is, but the
-# interpolant is not. So a seventh stage measures its error half way, from its defect.
-_A = np.vstack([_A, _STEP / 2 + _BOW / 4 + _SKEW / 8])
-_C = np.vstack([_C, -_STEP - _SKEW / 4])
+_S = _CHECKED
+_A = np.vstack([_A, _S * (_STEP + (1 - _S) * (_BOW + _S * _SKEW))])
+_C = np.vstack([_C, -_STEP - (1 - 2 * _S) * _BOW - _S * (2 - 3 * _S) * _SKEW])
 
 
 class _Cubic(diffrax.AbstractLocalInterpolation):

@@ -53,9 +53,12 @@ def _curve(data: Data, place: int, points: Points) -> _Curve:
     leaves, treedef = jax.tree.flatten(data.x)
     across = columns.pop(place)
     if any(map(varies, columns.values())):  # those are known only at the observations
-        [order] = np.nonzero(points.shown)
-        order = order[np.argsort(across[order], kind="stable")]
-        single = len(np.unique(across[order])) == len(order)
+        known, order = across[points.shown], np.argsort(across, kind="stable")
+        between = (known.min() < across) & (across < known.max())
+        # A row without an observation, such as a dose, breaks the line.
+        order = order[(points.shown | between & ~np.isin(across, known))[order]]
+        across = np.where(points.shown, across, np.nan)
+        single = len(np.unique(known)) == len(known)
         style = {"marker": "_"} | ({} if single else {"linestyle": "none"})
         return _Curve(without_gaps(points.only_shown(data)).x, across, order, style)
     grid = _grid(across[np.isfinite(across)], across[points.shown].max())
@@ -219,10 +222,8 @@ def fits(
     check_concrete(fit, "plot.fits")
     if not isinstance(fit, Fit):
         raise TypeError("`fit` must be a `Fit`, but is a plain `Solution`.")
-    level, data = (
-        checked_level(level),
-        checked_data(model, x, y, sigma, mask, below, above),
-    )
+    level = checked_level(level)
+    data = checked_data(model, x, y, sigma, mask, below, above)
     if sigma is not None:
         fit._noise.check_prediction(sigma)
     points = Points.of(data)
