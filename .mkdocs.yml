@@ -11,6 +11,7 @@ nav:
   - Intervals and likelihoods: inference.md
   - Mixed effects: mixed.md
   - ODEs: odes.md
+  - Solvers inside models: models.md
   - Linear solves: linear.md
   - Constraints: constraints.md
   - Derivatives: derivatives.md

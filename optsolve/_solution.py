@@ -301,7 +301,9 @@ class Solution(eqx.Module):
 
         `result` names the outcome, and each unknown has a column named by its path,
         such as `rate` or `y[0]`. A `Fit` adds `rate_stderr`, `rate_lower` and
-        `rate_upper`. A name that an earlier column has taken gets a trailing `_`.
+        `rate_upper`; with `bounds`, `rate_lower_is_bound` and `rate_upper_is_bound`
+        mark a limit that is only the bound. A name that an earlier column has taken
+        gets a trailing `_`.
         """
         check_concrete(self, "to_frame")
         codes = np.asarray(to_code(self.result))

@@ -13,6 +13,8 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose
 
+import optsolve
+
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROOT = Path(__file__).parents[1]
@@ -223,3 +225,18 @@ def bratu_peak_by_collocation(strength, degree=20):
         source = strength * np.exp(u)
         u -= np.linalg.solve(laplacian + np.diag(source), laplacian @ u + source)
     return u.max()
+
+
+@pytest.mark.slow
+def test_population_pk(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    load("population_pk").main()
+    fit = optsolve.load("fit.npz")
+    truth = {"log_cl": 1.6, "log_v": 3.0, "log_q": 2.3, "log_vp": 3.4, "weight": 0.75}
+    assert all(abs(fit.value[k] - x) < 3 * fit.stderr[k] for k, x in truth.items())
+    found = fit.spread["visit"], fit.noise["proportional"]
+    assert_allclose(found, [0.15, 0.1], 0.2)
+    forecast = re.search(r"\((\S+) to (\S+)\), seen (\S+)", capsys.readouterr().out)
+    low, high, seen = map(float, forecast.groups())
+    assert low < seen < high and len(list(tmp_path.glob("*.png"))) == 3

@@ -191,10 +191,10 @@ class Fit(Solution):
     def _columns(self, axes: int) -> Iterator[tuple[str, np.ndarray]]:
         yield from estimate_columns(self._estimates(), axes)
         if self._bounds is not None and not self._individuals:
-            limits = jax.tree.map(np.equal, self.interval, self._bounds)
-            for side, tree in zip(("lower", "upper"), limits, strict=True):
+            gaps = jax.tree.map(_gap, self.interval, self._bounds)
+            for side, tree in zip(("lower", "upper"), gaps, strict=True):
                 for name, column in named_entries(tree, axes, "p"):
-                    yield f"{name}_{side}_is_bound", column
+                    yield f"{name}_{side}_is_bound", column == 0
 
     __repr__ = Solution.__repr__
 
@@ -210,6 +210,10 @@ def _like_estimates(bounds: Bounds | None, like: PyTree) -> Any:
 
 def _within(limit: Array, lower: Array, upper: Array) -> Array:
     return limit if jnp.iscomplexobj(limit) else jnp.clip(limit, lower, upper)
+
+
+def _gap(limit: Any, bound: Any) -> np.ndarray:
+    return np.asarray(limit - np.where(np.isinf(bound), np.nan, bound))
 
 
 def estimate_columns(trees: Any, axes: int) -> Iterator[tuple[str, np.ndarray]]:

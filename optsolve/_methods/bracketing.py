@@ -45,7 +45,7 @@ class _End(NamedTuple):
     value: Scalar
 
 
-class _State(NamedTuple):
+class _BracketState(NamedTuple):
     newest: _End
     other: _End
     best: Scalar
@@ -53,7 +53,9 @@ class _State(NamedTuple):
     bracketed: Flag
 
 
-def _taking(state: _State, new: _End, finite: Flag) -> tuple[_State, _End, _End, Flag]:
+def _taking(
+    state: _BracketState, new: _End, finite: Flag
+) -> tuple[_BracketState, _End, _End, Flag]:
     """The state with `new` as an end, the ends kept and dropped, and if it is best."""
     first, crossed = state.steps == 0, (new.value < 0) != (state.newest.value < 0)
     ends = state.newest, state.other
@@ -64,11 +66,11 @@ def _taking(state: _State, new: _End, finite: Flag) -> tuple[_State, _End, _End,
     # While expanding, `newest` is the end nearer the root.
     ends = select(bracketed | nearer | first, (new, kept), (kept, new))
     best = jnp.where(accepted, new.at, state.best)
-    after = _State(*ends, best, bump(state.steps, 1), bracketed)
+    after = _BracketState(*ends, best, bump(state.steps, 1), bracketed)
     return after, kept, dropped, accepted
 
 
-def _outside(state: _State, steps: Int[Array, ""]) -> Scalar:
+def _outside(state: _BracketState, steps: Int[Array, ""]) -> Scalar:
     growth = 2.0 ** (steps.astype(state.best.dtype) / 4)
     return state.newest.at + (1 + growth) * (state.newest.at - state.other.at)
 
@@ -91,14 +93,14 @@ class BracketMethod(Method):
     def is_smooth(self) -> bool:
         return False
 
-    def start(self, context: Context) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _BracketState]:
         lower, _ = bracket_of(self, context)
         end = _End(lower, jnp.full_like(lower, jnp.inf))
-        return lower[None], _State(end, end, lower, count(), jnp.asarray(False))
+        return lower[None], _BracketState(end, end, lower, count(), jnp.asarray(False))
 
     def step(
-        self, context: Context, turn: Turn, state: _State
-    ) -> tuple[Proposal, _State]:
+        self, context: Context, turn: Turn, state: _BracketState
+    ) -> tuple[Proposal, _BracketState]:
         new = _End(turn.seen.y[0], turn.seen.value[0])
         after, other, dropped, accepted = _taking(state, new, turn.there.finite)
         width = jnp.abs(other.at - new.at)
@@ -118,8 +120,8 @@ class BracketMethod(Method):
     def _ending(
         self,
         context: Context,
-        before: _State,
-        after: _State,
+        before: _BracketState,
+        after: _BracketState,
         value: Scalar,
         closed: Flag,
     ) -> Array:
@@ -131,7 +133,11 @@ class BracketMethod(Method):
         return jnp.where(stuck & (failure == RUNNING), STUCK, failure)
 
     def _is_hopeless(
-        self, context: Context, before: _State, after: _State, value: Scalar
+        self,
+        context: Context,
+        before: _BracketState,
+        after: _BracketState,
+        value: Scalar,
     ) -> Flag:
         lower, upper = bracket_of(self, context)
         limit = _MOST_EXPANSIONS if self.expand_if_necessary else 1

@@ -16,7 +16,7 @@ from optsolve._solution import RESULTS, RUNNING, outcome
 _SECTION = (3 - 5**0.5) / 2
 
 
-class _State(NamedTuple):
+class _SectionState(NamedTuple):
     left: Scalar
     best: Scalar
     right: Scalar
@@ -24,14 +24,16 @@ class _State(NamedTuple):
     last: Flag  # whether the trial is the bound that the search ran into
 
 
-def _narrowed(state: _State, at: Scalar, value: Scalar) -> tuple[_State, Flag]:
+def _narrowed(
+    state: _SectionState, at: Scalar, value: Scalar
+) -> tuple[_SectionState, Flag]:
     better = (value < state.value) | state.last & (value == state.value) & (
         value < jnp.inf
     )
     best, loser = select(better, (at, state.best), (state.best, at))
     left = jnp.where(loser < best, loser, state.left)
     right = jnp.where(loser > best, loser, state.right)
-    return _State(
+    return _SectionState(
         left, best, right, jnp.minimum(value, state.value), state.last
     ), better
 
@@ -56,17 +58,19 @@ class GoldenSearch(Method):
     def is_smooth(self) -> bool:
         return False
 
-    def start(self, context: Context) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _SectionState]:
         lower, upper = bracket_of(self, context)
         first, unknown = (
             lower + _SECTION * (upper - lower),
             jnp.full_like(lower, jnp.inf),
         )
-        return first[None], _State(lower, first, upper, unknown, jnp.asarray(False))
+        return first[None], _SectionState(
+            lower, first, upper, unknown, jnp.asarray(False)
+        )
 
     def step(
-        self, context: Context, turn: Turn, state: _State
-    ) -> tuple[Proposal, _State]:
+        self, context: Context, turn: Turn, state: _SectionState
+    ) -> tuple[Proposal, _SectionState]:
         lower, upper = bracket_of(self, context)
         new, better = _narrowed(state, turn.there.y[0], turn.there.merit)
         left, best, right = new.left, new.best, new.right

@@ -17,7 +17,7 @@ from optsolve._solution import RUNNING
 _VERTEX, _REFLECTION, _EXPANSION, _CONTRACTION = map(np.int32, range(4))
 
 
-class _State(NamedTuple):
+class _SimplexState(NamedTuple):
     simplex: Float[Array, "n+1 n"]
     values: Float[Array, " n+1"]
     reflected: Vector
@@ -27,7 +27,7 @@ class _State(NamedTuple):
 
 
 def _stored(
-    state: _State, y: Vector, value: Scalar, wanted: Flag
+    state: _SimplexState, y: Vector, value: Scalar, wanted: Flag
 ) -> tuple[Array, Array]:
     """The simplex and its values, with a new vertex in its slot or the worst one's."""
     index = jnp.where(state.phase == _VERTEX, state.index, len(y))
@@ -66,17 +66,17 @@ class NelderMead(Method):
     def is_smooth(self) -> bool:
         return False
 
-    def _around(self, problem: Problem, y: Vector) -> _State:
+    def _around(self, problem: Problem, y: Vector) -> _SimplexState:
         edges = jnp.where(y == 0, self.adelta, self.rdelta * y)
         edges = jnp.where(problem.project(y + edges) == y, -edges, edges)
         simplex = y[None] + jnp.eye(len(y) + 1, len(y), -1, y.dtype) * edges[None]
         values = jnp.full(len(y) + 1, jnp.inf, y.dtype)
-        return _State(simplex, values, y, values[0], count(), count())
+        return _SimplexState(simplex, values, y, values[0], count(), count())
 
-    def start(self, context: Context) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _SimplexState]:
         return context.y0, self._around(context.problem, context.y0)
 
-    def _place(self, state: _State, y: Vector, value: Scalar) -> _State:
+    def _place(self, state: _SimplexState, y: Vector, value: Scalar) -> _SimplexState:
         """Sort an evaluation into the simplex, best first, and choose the next move."""
         n, phase, values = len(y), state.phase, state.values
         filling, reflecting = phase == _VERTEX, phase == _REFLECTION
@@ -99,7 +99,7 @@ class NelderMead(Method):
             index=jnp.where(shrink, 1, state.index + 1),
         )
 
-    def _move(self, state: _State) -> Vector:
+    def _move(self, state: _SimplexState) -> Vector:
         n = max(len(state.reflected), 2)
         centre = state.simplex[:-1].mean(0)
         outside = state.reflected_value < state.values[-1]
@@ -112,7 +112,9 @@ class NelderMead(Method):
         vertex = state.simplex.at[state.index].get(mode="clip")
         return jnp.where(state.phase == _VERTEX, vertex, moved)
 
-    def _has_collapsed(self, context: Context, state: _State, extent: Vector) -> Flag:
+    def _has_collapsed(
+        self, context: Context, state: _SimplexState, extent: Vector
+    ) -> Flag:
         best, tolerance = state.simplex[0], context.tolerance
         spread = jnp.abs(state.simplex - state.simplex[:1]).max(0)
         # An unknown that starts at zero has no `atol` to converge to zero by.
@@ -127,8 +129,8 @@ class NelderMead(Method):
         return (state.phase == _REFLECTION) & (small | equal)
 
     def step(
-        self, context: Context, turn: Turn, state: _State
-    ) -> tuple[Proposal, _State]:
+        self, context: Context, turn: Turn, state: _SimplexState
+    ) -> tuple[Proposal, _SimplexState]:
         y, value = turn.there.y, turn.there.merit
         state = select(turn.fresh, self._around(context.problem, y), state)
         state = self._place(state, y, value)

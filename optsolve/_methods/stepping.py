@@ -70,7 +70,7 @@ class AbstractSolver(Solver):
         return [Stage(_Stepping(self), _PATIENCE)]  # pyright: ignore[reportCallIssue]
 
 
-class _State(NamedTuple):
+class _SteppingState(NamedTuple):
     solver: PyTree
     y: Vector  # the last finite point
     condition: Vector  # the projected gradient there, or a fixed point's residual
@@ -102,18 +102,18 @@ class _Stepping(Method):
     def forms_matrix(self, problem: Problem) -> bool:
         return self.kind in ("root", "least_squares")
 
-    def _first_state(self, y: Vector) -> _State:
+    def _first_state(self, y: Vector) -> _SteppingState:
         zero, own = (
             jnp.zeros((), y.dtype),
             jax.tree.map(jnp.asarray, self.solver.init(y)),
         )
-        return _State(own, y, jnp.zeros_like(y), zero, zero + jnp.inf)
+        return _SteppingState(own, y, jnp.zeros_like(y), zero, zero + jnp.inf)
 
-    def start(self, context: Context) -> tuple[Vector, _State]:
+    def start(self, context: Context) -> tuple[Vector, _SteppingState]:
         return context.y0, self._first_state(context.y0)
 
     def _estimate(
-        self, context: Context, y: Vector, condition: Vector, last: _State
+        self, context: Context, y: Vector, condition: Vector, last: _SteppingState
     ) -> tuple[Scalar, Scalar]:
         """The error in tolerances, by the last step's secant, and its gain."""
         gain = divide(largest(y - last.y), largest(condition - last.condition))
@@ -123,7 +123,7 @@ class _Stepping(Method):
         return jnp.where(gain > 0, error, jnp.inf), gain
 
     def _proposed(
-        self, problem: Problem, turn: Turn, state: _State
+        self, problem: Problem, turn: Turn, state: _SteppingState
     ) -> tuple[Vector, PyTree]:
         seen, there = turn.seen, turn.there
         point = Point(seen.y, seen.value, seen.jacobian)
@@ -151,8 +151,8 @@ class _Stepping(Method):
         return jnp.where(_has_risen(problem, turn, problem.epsilon), 0, wasted)
 
     def step(
-        self, context: Context, turn: Turn, state: _State
-    ) -> tuple[Proposal, _State]:
+        self, context: Context, turn: Turn, state: _SteppingState
+    ) -> tuple[Proposal, _SteppingState]:
         problem, there, condition = context.problem, turn.there, turn.seen.value
         if there.gradient is not None:
             condition = problem.projected(there.y, there.gradient)
@@ -173,5 +173,5 @@ class _Stepping(Method):
             self._ending(problem, turn, stuck),
         )
         least = jnp.fmin(error, state.least_error)
-        new = _State(own, there.y, lax.stop_gradient(condition), gain, least)
+        new = _SteppingState(own, there.y, lax.stop_gradient(condition), gain, least)
         return proposal, select(there.finite, new, state)

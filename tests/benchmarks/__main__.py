@@ -2,9 +2,10 @@ import argparse
 
 import jax
 
-from tests.benchmarks import constrained, fitting, scale, speed, structure, sweep
+from tests.benchmarks import constrained, first, fitting, scale, speed, structure, sweep
 
 PARTS = {
+    "first": first.report,
     "speed": speed.report,
     "structure": structure.report,
     "constrained": constrained.report,

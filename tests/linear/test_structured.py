@@ -355,3 +355,21 @@ def test_a_number_of_another_type_widens_the_operator(combine, expected, dense):
         ox.linear_solve(operator, vector).value, np.linalg.solve(matrix, vector), 1e-5
     )
     assert_allclose(ox.slogdet(operator), np.linalg.slogdet(matrix), 1e-5)
+
+
+def test_a_weak_block_leaves_the_slope_of_a_determinant_right():
+    rng = np.random.default_rng(0)
+    left, sizes, right = np.linalg.svd(rng.normal(size=(200, 4, 3, 3)))
+    sizes = 1 + sizes
+    sizes[:, 1, 2] = 1e-4
+    parts = left * sizes[:, :, None] @ right, *rng.normal(size=(2, 200, 12, 2))
+    parts = [np.float32(x) for x in (*parts, rng.normal(size=(200, 2, 2)))]
+    whole = lambda a, b, c, d: ox.Bordered(ox.BlockDiagonal(a), b, c.T, d)
+    slopes = lambda f: jax.jit(jax.vmap(jax.grad(lambda *x: f(whole(*x))[1])))
+    found = slopes(ox.slogdet)(*parts)
+    dense = lambda x: jnp.linalg.slogdet(x.as_matrix())
+    exact = slopes(dense)(*(x.astype(float) for x in parts))
+    errors = np.abs(found - np.float32(exact)).max((1, 2, 3))
+    errors = errors / np.abs(np.float32(exact)).max((1, 2, 3))
+    assert np.nanmax(errors) < 0.03, np.nanquantile(errors, [0.5, 0.9, 1])
+    assert np.isfinite(errors).mean() > 0.3

@@ -1,5 +1,6 @@
 """An operator with a few dense rows and columns added."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -20,8 +21,10 @@ from optsolve._linear.structured.base import (
     as_array,
     as_tags,
     check_shape,
+    with_slopes,
 )
-from optsolve._linear.structured.refinement import checked, unrefined
+from optsolve._linear.structured.refinement import Refined, checked, unrefined
+from optsolve._linear.system import constant
 from optsolve._linear.vectors import matmul, matvec, vecmat
 
 
@@ -118,10 +121,34 @@ class _Schur(StructuredFactors):
         return jnp.concatenate([x - matvec(self.solved, y), y])
 
     def log_det(self, operator: Bordered) -> LogDet:
-        """`det(a) det(d - c a^-1 b)`. Only a derivative uses the new complement."""
-        solve = lambda x: solve_factorised(operator.a, self.leading, x)
-        solved = jax.vmap(solve, 1, 1)(operator.b)
-        complement = lx.MatrixLinearOperator(operator.d - matmul(operator.c, solved))
-        sign, log_abs = log_det(operator.a, self.leading)
-        other_sign, other_log = log_det(complement, self.complement)
-        return sign * other_sign, log_abs + other_log
+        return _log_det(operator, self)
+
+
+@jax.custom_jvp
+def _log_det(operator: Bordered, factors: _Schur) -> LogDet:
+    """`det(a) det(d - c a^-1 b)`."""
+    sign, log_abs = log_det(operator.a, factors.leading)
+    other_sign, other_log = factors.complement.slogdet()
+    return sign * other_sign, log_abs + other_log
+
+
+@_log_det.defjvp
+def _jacobi(primals: Any, tangents: Any) -> tuple[LogDet, LogDet]:
+    """The trace of `a^-1 da`, plus that of `R dM [-a^-1 b; I]`, where `R` holds the
+    border's rows of the whole inverse. Those are refined: taken from the complement,
+    they would lose the square of the condition of `a`."""
+    (operator, factors), change = primals, tangents[0]
+    leading = partial(log_det, factors=factors.leading)
+    (unit, _), (turn, growth) = jax.jvp(leading, (operator.a,), (change.a,))
+    whole = Refined(factors, constant(operator), jnp.asarray(True))
+    identity = jnp.eye(len(operator.d), dtype=operator.dtype)
+
+    def term(b: Array, corner: Array) -> Array:
+        axis = jnp.pad(corner, (len(b), 0))
+        row = solve_factorised(operator, whole, axis, transposed=True)
+        column = jnp.append(-solve_factorised(operator.a, factors.leading, b), corner)
+        return (row * jax.jvp(lambda x: x.mv(column), (operator,), (change,))[1]).sum()
+
+    trace = jax.vmap(term)(operator.b.T, identity).sum()
+    trace += turn * unit.conj() + growth.astype(trace.dtype)
+    return with_slopes(_log_det(operator, factors), trace)
