@@ -24,7 +24,12 @@ from optsolve._api.unknowns import (
 )
 from optsolve._batching.held import USERS
 from optsolve._jax.closure import Closure, split_arrays, trace
-from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
+from optsolve._jax.manual_axes import (
+    vary,
+    vary_arrays,
+    varying_axes,
+    with_casts_outside,
+)
 from optsolve._jax.modes import forward_variant
 from optsolve._jax.powers import with_powers_of_zero
 from optsolve._jax.precision import half_precision_epsilon
@@ -308,6 +313,7 @@ def _trace_until_consistent(statement: Statement) -> tuple[Layout, Vector, _Trac
         layout = Layout.of(unknowns, dtype)
         y0 = vary(layout.flatten(unknowns), axes)
         traced = _trace(statement, layout, y0)
+        traced = traced._replace(function=with_casts_outside(traced.function))
     if unshared := varying_axes(traced.function) - axes:
         raise ValueError(
             f"The auxiliary output of `fn` varies over the mesh axes {set(unshared)}, "

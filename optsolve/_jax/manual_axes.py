@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.jaxprs import on_mesh
+from optsolve._jax.jaxprs import evaluate, on_mesh
 
 T = TypeVar("T")
 
@@ -48,6 +48,36 @@ def vary_arrays(tree: T, axes: frozenset[Any]) -> T:
 
 def vary_together(tree: T) -> T:
     return vary(tree, varying_axes(tree))
+
+
+def with_casts_outside(function: Closure) -> Closure:
+    """The same function, whose `params` include what it casts to vary over devices.
+
+    The transpose of a cast sums over devices, which must wait until each has masked
+    out its failures.
+    """
+    closed, params = function.jaxpr, function.params
+    jaxpr, inputs = closed.jaxpr, closed.jaxpr.invars[: len(params)]
+    traced, late = set(inputs), set(jaxpr.invars[len(params) :])
+    early, casts, rest = [], [], []
+    for eqn in jaxpr.eqns:
+        operands = {v for v in eqn.invars if isinstance(v, core.Var)}
+        is_late = bool(eqn.effects or operands & late)
+        if is_late or operands & traced:
+            (late if is_late else traced).update(eqn.outvars)
+        early += [eqn] * (not is_late)
+        if eqn.primitive.name == "pvary" and not is_late and operands & traced:
+            casts += eqn.outvars
+        else:
+            rest.append(eqn)
+    if not casts:
+        return function
+    info = core.DebugInfo("casts", "fn", None, None)
+    before = core.Jaxpr(jaxpr.constvars, inputs, casts, early, debug_info=info)
+    cast = evaluate(core.ClosedJaxpr(before, closed.consts), *params)
+    after = jaxpr.replace(invars=[*casts, *jaxpr.invars], eqns=rest)
+    after = core.ClosedJaxpr(after, closed.consts)
+    return Closure([*cast, *params], after, function.rebuild)
 
 
 def _retyped(x: Any, *, axes: frozenset[Any]) -> Any:

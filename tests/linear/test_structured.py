@@ -164,7 +164,7 @@ def test_a_singular_part_in_a_regular_whole(dtype):
 
     updates, wholes = run(jax.vmap(solves), entries, shifted)
     matrices = [np.diag(x).astype(float) + u @ u.T for x in entries]
-    assert _right_or_flagged(updates, matrices, vector[:6], dtype)[:8].all()
+    assert _right_or_flagged(updates, matrices, vector[:6], dtype).all()
     matrices = [bordered(banded(x, 1, 1), ones, ones.T, 0 * ones[0]) for x in shifted]
     assert _right_or_flagged(wholes, np.array(matrices, float), vector, dtype).all()
 
@@ -371,5 +371,27 @@ def test_a_weak_block_leaves_the_slope_of_a_determinant_right():
     exact = slopes(dense)(*(x.astype(float) for x in parts))
     errors = np.abs(found - np.float32(exact)).max((1, 2, 3))
     errors = errors / np.abs(np.float32(exact)).max((1, 2, 3))
-    assert np.nanmax(errors) < 0.03, np.nanquantile(errors, [0.5, 0.9, 1])
-    assert np.isfinite(errors).mean() > 0.3
+    assert errors.max() < 0.03
+
+
+@pytest.mark.parametrize(("u", "weak"), [(np.tri(2).T, 1), (_normal(11, 5), 5)])
+def test_an_update_makes_up_for_weak_entries(u, weak):
+    """In float32, with the whole in any units."""
+    gaps, units = (x.ravel() for x in np.meshgrid([1e-4, 1e-8, 0], [1e-6, 1, 1e6]))
+    size = len(u)
+    entries = np.where(np.arange(size) < weak, gaps[:, None], 1) * units[:, None]
+    us, vector = u * units[:, None, None] ** 0.5, np.float32(_normal(size))
+
+    def results(entries, u):
+        update = ox.LowRankUpdate(lx.DiagonalLinearOperator(entries), u)
+        solution, (sign, log_abs) = _both(update, vector)
+        return sign * log_abs, solution.value
+
+    with_slopes = jax.vmap(jax.value_and_grad(results, has_aux=True))
+    (logs, xs), slopes = run(with_slopes, np.float32(entries), np.float32(us))
+    matrices = entries[:, None] * np.eye(size) + us @ us.mT
+    inverses = np.linalg.inv(matrices) * units[:, None, None]
+    assert_allclose(logs, np.linalg.slogdet(matrices)[1], rtol=1e-6, atol=1e-4)
+    assert_allclose(xs * np.float32(units[:, None]), inverses @ vector, 1e-3, 1e-3)
+    expected = np.diagonal(inverses, axis1=1, axis2=2)
+    assert_allclose(slopes * np.float32(units[:, None]), expected, rtol=2e-3)

@@ -1,18 +1,22 @@
 """An operator with a few dense rows and columns added."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Inexact
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Inexact, Int
 
+from optsolve._batching.control import when, while_loop
 from optsolve._linear.determinant import log_det
-from optsolve._linear.direct import Factors, LogDet, common_dtype
+from optsolve._linear.direct import Factors, LogDet, common_dtype, times
 from optsolve._linear.lu import LUFactors
 from optsolve._linear.primitive import solve_factorised
+from optsolve._linear.sparse import is_sparse
 from optsolve._linear.structured import parts
 from optsolve._linear.structured.base import (
     Factorised,
@@ -23,9 +27,17 @@ from optsolve._linear.structured.base import (
     check_shape,
     with_slopes,
 )
-from optsolve._linear.structured.refinement import Refined, checked, unrefined
+from optsolve._linear.structured.refinement import (
+    Refined,
+    checked,
+    is_stable,
+    unrefined,
+)
 from optsolve._linear.system import constant
-from optsolve._linear.vectors import matmul, matvec, vecmat
+from optsolve._linear.vectors import count, matmul, matvec, probe, vecmat
+
+# Room for each costs a column of the border, whether or not it is needed.
+_MOST_SHIFTS = 8
 
 
 def as_columns(x: Array) -> Array:
@@ -35,8 +47,8 @@ def as_columns(x: Array) -> Array:
 class Bordered(Structured):
     """The block matrix `[[a, b], [c, d]]`, solved through the Schur complement of `a`.
 
-    Solutions are refined, which usually rescues a singular `a` in a regular whole.
-    Where it does not, the result is `RESULTS.breakdown`.
+    In a regular whole, `a` may be singular or nearly so in up to 8 directions, unless
+    it is sparse or a `Kronecker`. Beyond that the result may be `RESULTS.breakdown`.
 
     Args:
         a: Any square operator or matrix, of size `n`.
@@ -95,14 +107,91 @@ class Bordered(Structured):
         a = self.a + lx.DiagonalLinearOperator(top)
         return Bordered(a, self.b, self.c, self.d + jnp.diag(bottom))
 
+    def widened(self, shifts: "_Shifts") -> "Bordered":
+        """The same system, with `shifts` added to `a` and taken off by a wider border.
+
+        Each new unknown is a copy of the one in its place. So a weak `a` is
+        deflated, and the solution and the size of the determinant are unchanged.
+        """
+        extra, rank = len(shifts.places), len(self.d)
+        if extra == 0:
+            return self
+        axes = jax.nn.one_hot(shifts.places, len(self.b), dtype=self.dtype)
+        added = lx.DiagonalLinearOperator(vecmat(shifts.sizes, axes))
+        corner = jnp.diag(jnp.pad(-jnp.ones_like(shifts.sizes), (rank, 0)))
+        return Bordered(
+            parts.explicit(self.a + added),
+            jnp.concatenate([self.b, -axes.T * shifts.sizes[None]], axis=1),
+            jnp.concatenate([self.c, axes]),
+            jnp.pad(self.d, (0, extra)) + corner,
+        )
+
+    def _eliminated(self, shifts: "_Shifts") -> "_Deflated":
+        wider = self.widened(shifts)
+        leading = unrefined(parts.factorise(wider.a)[0])
+        solved = jax.vmap(leading.solve, 1, 1)(wider.b)
+        complement = LUFactors.of(wider.d - matmul(wider.c, solved))
+        return _Deflated(_Schur(leading, complement, solved, wider.c), shifts)
+
+    def _one_more(self, factors: "_Deflated", index: Array) -> "_Shifts":
+        """With a shift where `a` is weakest, that makes its row diagonally dominant."""
+        magnified = factors.schur.leading.solve(probe(len(self.b), self.dtype))
+        place = lax.argmax(jnp.abs(magnified), 0, np.int32)
+        entry = self.main_diagonal()[place]
+        row = self.magnitudes(jnp.ones(self.shape[0], self.dtype))[place]
+        size = times(jnp.where(entry == 0, 1, jnp.sign(entry)), 2 * row)
+        places, sizes = factors.shifts
+        return _Shifts(places.at[index].set(place), sizes.at[index].set(size))
+
     def factorise(self) -> Factorised:
-        leading = unrefined(parts.factorise(self.a)[0])
-        solved = jax.vmap(leading.solve, 1, 1)(self.b)
-        complement = LUFactors.of(self.d - matmul(self.c, solved))
-        return checked(self, _Schur(leading, complement, solved, self.c))
+        # A regular whole leaves `a` no more weak directions than the border has.
+        most = min(*self.b.shape, _MOST_SHIFTS) if _takes_shifts(self.a) else 0
+        none = _Shifts(jnp.zeros(most, np.int32), jnp.zeros(most, self.dtype))
+        if most == 0:
+            return checked(self, self._eliminated(none))
+
+        def attempt(carry: Any) -> Any:
+            _, shifts, tries, _ = carry
+            factors = self._eliminated(shifts)
+            unstable = ~is_stable(self, factors) & (tries < most)
+            more = when(unstable, lambda: self._one_more(factors, tries), shifts)
+            return factors, more, tries + 1, unstable
+
+        blank = jax.eval_shape(self._eliminated, none)
+        blank = jax.tree.map(lambda x: lax.full_like(x, 0), blank)
+        start = blank, none, count(), jnp.asarray(True)
+        return checked(self, while_loop(lambda x: x[-1], attempt, start, self)[0])
 
 
-class _Schur(StructuredFactors):
+def _takes_shifts(part: Any) -> bool:
+    """Whether adding to its diagonal keeps its structure."""
+    if not isinstance(part, Structured):
+        return not is_sparse(part)
+    adds = type(part).plus_diagonal is not Structured.plus_diagonal
+    return adds and _takes_shifts(getattr(part, "a", None))
+
+
+class _Shifts(NamedTuple):
+    """Of the diagonal of `a`. Those that are not needed are zero."""
+
+    places: Int[Array, " k"]
+    sizes: Inexact[Array, " k"]
+
+
+class _Deflated(StructuredFactors):
+    schur: "_Schur"  # of the `widened` system
+    shifts: _Shifts
+
+    def solve(self, vector: Array, transposed: bool = False) -> Array:
+        padded = jnp.pad(vector, (0, len(self.shifts.places)))
+        return self.schur.solve(padded, transposed)[: len(vector)]
+
+    def log_det(self, operator: Bordered) -> LogDet:
+        sign, log_abs = _log_det(operator.widened(self.shifts), self.schur)
+        return (-1) ** len(self.shifts.places) * sign, log_abs
+
+
+class _Schur(Factors):
     """The factors of `a`, and of its Schur complement `d - c a^-1 b`."""
 
     leading: Factors
@@ -119,9 +208,6 @@ class _Schur(StructuredFactors):
         x = self.leading.solve(top)
         y = self.complement.solve(bottom - matvec(self.c, x))
         return jnp.concatenate([x - matvec(self.solved, y), y])
-
-    def log_det(self, operator: Bordered) -> LogDet:
-        return _log_det(operator, self)
 
 
 @jax.custom_jvp

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Inexact
 
-from optsolve._linear.direct import LogDet, common_dtype
+from optsolve._linear.direct import LogDet, common_dtype, times
 from optsolve._linear.structured import parts
 from optsolve._linear.structured.base import (
     Factorised,
@@ -18,14 +18,13 @@ from optsolve._linear.structured.base import (
     check_shape,
 )
 from optsolve._linear.structured.bordered import Bordered, as_columns
-from optsolve._linear.vectors import matvec, vecmat
+from optsolve._linear.vectors import matvec, normaliser, vecmat
 
 
 class LowRankUpdate(Structured):
     """`a + u @ v.T`, solved by Woodbury's identity.
 
-    Solutions are refined, which usually rescues a nearly singular `a` in a regular
-    whole. Where it does not, the result is `RESULTS.breakdown`.
+    In a regular whole, `a` may be singular, as for `Bordered`.
 
     Args:
         a: Any square operator or matrix, of size `n`.
@@ -79,7 +78,10 @@ class LowRankUpdate(Structured):
         rounding of `x` by the size of the update, so refining on that may diverge.
         """
         identity = jnp.eye(self.u.shape[1], dtype=self.dtype)
-        return Bordered(self.a, self.u, self.v.T, -identity)
+        # The new unknowns are in the units of `x`, so that the rows of `a` and `u` add.
+        units = normaliser(jnp.abs(self.v).max(0, initial=0))[None]
+        u, v = times(self.u, 1 / units), times(self.v, units)
+        return Bordered(self.a, u, v.T, -identity)
 
     def factorise(self) -> Factorised:
         factors, code = self.as_bordered().factorise()

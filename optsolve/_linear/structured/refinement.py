@@ -123,6 +123,19 @@ def unrefined(factors: Factors) -> Factors:
     return factors.factors if isinstance(factors, Refined) else factors
 
 
+def _probed(operator: Structured, factors: Factors) -> tuple[Array, Array, Scalar]:
+    """A generic right-hand side, its unrefined solution, and the backward error."""
+    generic = probe(operator.shape[0], operator.dtype)
+    b = times(generic, operator.magnitudes(generic))
+    x = factors.solve(b)
+    return b, x, _backward_error(operator, b, x, b - operator.mv(x))
+
+
+def is_stable(operator: Structured, factors: Factors) -> Flag:
+    b, _, error = _probed(operator, factors)
+    return error <= _tolerance(b, _STABLE)
+
+
 def checked(operator: Structured, factors: Factors) -> Factorised:
     """Factors from block elimination, judged on the whole operator.
 
@@ -130,16 +143,12 @@ def checked(operator: Structured, factors: Factors) -> Factorised:
     gives the factors of a nearby matrix, and refinement often makes up the difference
     (Govaerts and Pryce, 1990).
     """
-    generic = probe(operator.shape[0], operator.dtype)
-    rows = operator.magnitudes(generic)
-    b = times(generic, rows)
-    x = factors.solve(b)
-    error = _backward_error(operator, b, x, b - operator.mv(x))
+    b, x, error = _probed(operator, factors)
     stable = error <= _tolerance(b, _STABLE)
     refined = lambda: attrgetter("x", "error")(_refine(operator, factors.solve, b))
     x, error = when(~stable, refined, (x, error))
     solve_transposed = partial(factors.solve, transposed=True)
-    singular = is_singular_in_parts(x, solve_transposed, operator) | (rows == 0).any()
+    singular = is_singular_in_parts(x, solve_transposed, operator) | (b == 0).any()
     parts = jax.tree.leaves(eqx.filter(operator, eqx.is_inexact_array))
     finite = jnp.array([all_finite(part) for part in parts]).all()
     broken = to_code(RESULTS.breakdown)
