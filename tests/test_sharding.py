@@ -1,6 +1,9 @@
 """Every entry point and its gradient on two devices, without gathering the batch."""
 
 import itertools
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -143,8 +146,8 @@ def test_a_function_closes_over_a_weight_that_devices_share(solver):
         solution = ox.root_find(fn, ox.Newton(linear_solver=solver), 1.0, throw=False)
         return jnp.where(solution.success, solution.value, 0)
 
-    ps = np.array([1, np.nan, 2, 3, 4, np.nan])
-    assert_allclose(_sharded_gradient(lane, "shard_map", ps)[0], 10)
+    for ps in [1, np.nan, 2, 3, 4, np.nan], [1, 4, 5, np.nan, np.nan, np.nan]:
+        assert_allclose(_sharded_gradient(lane, "shard_map", np.array(ps))[0], 10)
 
 
 @pytest.mark.parametrize("style", ["automatic", "explicit"])
@@ -183,3 +186,35 @@ def test_one_fit_to_sharded_data(style):
         value, gradient = jax.jit(jax.value_and_grad(mean))(data)
     assert_allclose(value, 2)
     assert_allclose(gradient, 1 / 6)
+
+
+_ONE_OF_TWO_PROCESSES = """
+import sys, jax, numpy as np, optsolve as ox
+address, process = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+root = lambda x: ox.root_find(lambda y, x: y * y - x, ox.Newton(), 1.0, x).value
+xs, mesh = np.float32([1, 4, 9, np.nan]), jax.sharding.Mesh(jax.devices(), "batch")
+split = jax.NamedSharding(mesh, jax.P("batch"))
+xs = jax.make_array_from_callback(xs.shape, split, xs.__getitem__)
+for roots in lambda xs: ox.batch_map(root, xs), jax.vmap(root):
+    try:
+        jax.jit(lambda xs: roots(xs).sum())(xs).block_until_ready()
+    except Exception as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_in_one_process_raises_in_both():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    command = [sys.executable, "-c", _ONE_OF_TWO_PROCESSES, address]
+    workers = [subprocess.Popen([*command, p], stdout=subprocess.PIPE) for p in "01"]
+    try:
+        for worker in workers:
+            printed = worker.communicate(timeout=200)[0].decode()
+            assert printed.count("1 of 4 solves failed, the first at index 3") == 2
+    finally:
+        for worker in workers:
+            worker.kill()

@@ -64,6 +64,28 @@ def test_every_thread_has_the_callers_precision(wide):
             assert_allclose(found, xs**0.5, 1e-12 if wide else 1e-5)
 
 
+@pytest.mark.slow
+def test_a_population_is_fitted_in_the_callers_precision_and_can_be_interrupted():
+    rng = np.random.default_rng(0)
+    t, y = np.arange(4.0), rng.normal(rng.normal(2, 1, (2000, 1)), 0.5, (2000, 4))
+    fit = lambda: ox.mixed_fit(lambda t, p: p + 0 * t, t, y, 1.0, random=1.0).value
+    for wide in True, False, True, False:
+        with jax.enable_x64(wide):
+            found = fit()
+        assert found.dtype == (np.float64 if wide else np.float32)
+        assert_allclose(found, y.mean(), 1e-4)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    main = threading.main_thread().ident
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+            for _ in range(1000):
+                fit()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def test_a_traced_call_has_no_callback_and_the_right_gradient():
     xs = np.arange(1.0, 19)
     roots = lambda w: ox.batch_map(lambda x: square_root(x, w, False).value, xs).sum()

@@ -136,3 +136,17 @@ def test_a_zero_dose_counts_as_no_row():
         return ox.likelihood_fit(terms, 1.0, None).stderr, jax.grad(fitted)(1.0)
 
     assert_allclose(found(np.s_[:]), found(np.s_[1:]), 1e-6)
+
+
+@pytest.mark.slow
+def test_calendar_years_in_float32_give_the_slope_or_the_line_for_float64():
+    years, y = np.arange(2001.0, 2011), np.array([0.0, 0, 1, 0, 0, 1, 0, 1, 1, 1])
+    terms = lambda p, x: y * line(x, p) - jnp.logaddexp(0, line(x, p))
+    assert_allclose(ox.likelihood_fit(terms, ZEROS, years).value["b"], 0.544, 1e-3)
+    with jax.enable_x64(False):
+        try:
+            slope = ox.likelihood_fit(terms, ZEROS, years).value["b"]
+        except RuntimeError as error:
+            assert 'jax.config.update("jax_enable_x64", True)' in str(error)
+        else:
+            assert_allclose(slope, 0.544, 1e-2)
