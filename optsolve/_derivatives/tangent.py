@@ -232,7 +232,8 @@ class _Linearisation(NamedTuple):
         drifts = self.entries_drift
         if self.setting.plan.form == "free":
             drifts = lambda: self.products_drift(amplified)
-        return (code != SUCCESS) | converged & scheduled(drifts)
+        failed = code != SUCCESS  # and then so would the test's own solves, slowly
+        return scheduled(lambda: when(converged & ~failed, drifts, failed))
 
 
 def by_condition(

@@ -74,15 +74,17 @@ def _is_defined_natively(eqn: Any) -> bool:
 
 
 def is_too_large(eqn: Any) -> bool:
-    sizes = map(size_of, eqn.outvars)
-    return eqn.primitive.name in _ARITHMETIC and max(sizes, default=0) > LARGEST_ARRAY
+    name = eqn.primitive.name
+    arrays = eqn.outvars if name in _ARITHMETIC else []
+    arrays = eqn.invars if name == "optsolve_rewritten" else arrays
+    return max(map(size_of, arrays), default=0) > LARGEST_ARRAY
 
 
 def stays_native(eqn: Any) -> bool:
     """Whether `eqn` itself, apart from any jaxpr inside it, fits in a native loop."""
     name = eqn.primitive.name
     if name in CONTROL_FLOW or name in _DATA_MOVEMENT or name.startswith("optsolve_"):
-        return not eqn.effects
+        return not (eqn.effects or is_too_large(eqn))
     if name == "dot_general":
         return is_small_product(eqn)
     if name.startswith("scatter"):  # XLA turns a single update into a slice

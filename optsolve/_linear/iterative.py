@@ -29,6 +29,9 @@ Values = Inexact[Array, " n"]
 
 # In epsilons of `|A| |x|`: what rounding may leave in a product of many operations.
 _PRODUCT_ROUNDING = 64
+# A solve gives up if its rate would not bring this gain, or its goal, within its limit
+# of steps. Under a low limit, it is judged on this many.
+_WORTHWHILE, _HORIZON = 1e3, 1_000
 
 
 class Equations(NamedTuple):
@@ -95,13 +98,14 @@ def inner(a: Values, b: Values) -> Inexact[Array, ""]:
     return jnp.vdot(a, b, precision="highest")
 
 
-def _restart(equations: Equations, method: Method, limit: Any, old: _Iterate) -> Any:
+def _restart(equations: Equations, method: Method, limit: int, old: _Iterate) -> Any:
     cycle = method(equations, old.x, old.residual, limit - old.steps)
     x = old.x + cycle.correction
     residual = equations.b - equations.multiply(x)
     size, excess = length(residual), equations.excess(residual, x, cycle.last_change)
+    slowest = jnp.clip(excess, 1, _WORTHWHILE) ** (-1 / max(limit, _HORIZON))
     # A gain that the recurrence claims and the true residual lacks is lost to rounding.
-    improving = size < jnp.where(cycle.completed, old.length / 2, old.length)
+    improving = size < old.length * jnp.where(cycle.completed, 0.5, slowest)
     improving |= excess < old.excess / 2
     new = _Iterate(x, residual, size, excess, old.steps + cycle.steps, improving)
     kept = old._replace(steps=new.steps, length=size, improving=jnp.asarray(False))
@@ -122,7 +126,7 @@ def _is_at_rounding_floor(equations: Equations, x: Values, residual: Values) -> 
 
 
 def iterate(
-    equations: Equations, method: Method, start: Values | None, limit: Any
+    equations: Equations, method: Method, start: Values | None, limit: int
 ) -> tuple[Values, Int[Array, ""], Int[Array, ""]]:
     """The solution, its result code and the number of steps taken."""
     x = jnp.zeros_like(equations.b) if start is None else start

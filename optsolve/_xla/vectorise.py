@@ -115,6 +115,23 @@ def _multiply_and_add(a: Array, b: Array, dimensions: Any, dtype: np.dtype) -> A
     return _folded("reduce_sum", terms, axes) if axes else terms
 
 
+def _times_vector(a: Array, b: Array, dimensions: Any) -> Array:
+    """A large product in which one side has no free axis. It keeps the other's layout.
+
+    XLA would add up each entry's terms one by one, each waiting for the last.
+    """
+    if a.ndim < b.ndim:
+        return _times_vector(b, a, [sides[::-1] for sides in dimensions])
+    (summed, b_summed), (batch, b_batch) = dimensions
+    places = sorted(zip((*summed, *batch), (*b_summed, *b_batch), strict=True))
+    in_a, in_b = zip(*places, strict=True)
+    terms = a * lax.broadcast_in_dim(lax.transpose(b, in_b), a.shape, in_a)
+    kept = [i for i in range(a.ndim) if i not in summed]
+    order = [*batch, *(i for i in kept if i not in batch)]
+    total = _in_slices("reduce_sum", terms, tuple(summed))
+    return lax.transpose(total, [kept.index(i) for i in order])
+
+
 def _in_one_loop(*xs: Array, function: Rule, shape: tuple[int, ...]) -> Array:
     """An elementwise function, as one loop over whole vectors."""
     size, lanes = math.prod(shape), _VECTOR_BYTES // xs[0].dtype.itemsize
@@ -153,11 +170,22 @@ def _reduction_rule(eqn: Any) -> Rule | None:
     )
 
 
+def _product_rule(eqn: Any) -> Rule | None:
+    dimensions, dtype = eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype
+    if is_small_product(eqn):
+        return partial(_multiply_and_add, dimensions=dimensions, dtype=dtype)
+    ((summed, _), (batch, _)), (a, b) = dimensions, (v.aval for v in eqn.invars)
+    has_vector = min(a.ndim, b.ndim) == len(summed) + len(batch)
+    long = any(a.shape[axis] > _LONGEST_RUN for axis in summed)
+    if has_vector and long and a.dtype == b.dtype == dtype and dtype in _FLOATS:
+        return partial(_times_vector, dimensions=dimensions)
+    return None
+
+
 def _rule(eqn: Any, native: bool) -> Rule | None:
     name = eqn.primitive.name
-    if name == "dot_general" and is_small_product(eqn):
-        dimensions, out = eqn.params["dimension_numbers"], eqn.outvars[0].aval
-        return partial(_multiply_and_add, dimensions=dimensions, dtype=out.dtype)
+    if name == "dot_general":
+        return _product_rule(eqn)
     # Outside a native loop, each further operation costs a dispatch.
     if name in (*_REDUCTIONS, "argmax"):
         large = size_of(eqn.invars[0]) > LARGEST_REDUCTION

@@ -78,33 +78,102 @@ def layer(unknowns, _, batch):
     )
 
 
+def _scalar_root(function, start, low, high):
+    def family(_, __, batch):
+        targets = np.random.default_rng(0).uniform(low, high, batch)
+        fn = lambda y, target: function(y) - target
+        return each_target("root_find", "Newton", fn, jnp.full(1, start), targets)
+
+    return family
+
+
+def _with_gradient(solve):
+    """Of the sum of squares of what `solve` gives, which stands as the answer."""
+
+    def loss(x):
+        value, solved = solve(x)
+        return jnp.square(value).sum(), solved.all()
+
+    return jax.grad(loss, has_aux=True)
+
+
+def inversion(_, units, batch):
+    """Bracketed inverses of a monotone layer, and the gradient in its weights."""
+    random = np.random.default_rng(0)
+    targets, shifts = (jnp.asarray(random.normal(size=n)) for n in (batch, units))
+
+    def program(library):
+        method = library.Bisection(tolerance(), tolerance())
+        given = {"options": {"lower": -20.0, "upper": 20.0}, "throw": False}
+
+        def invert(weights, target):
+            fn = lambda y, _: y + jnp.tanh(y * weights + shifts).mean() - target
+            solution = library.root_find(fn, method, jnp.zeros(()), **given)
+            return timing.answer_of(library, solution)
+
+        return _with_gradient(lambda w: jax.vmap(invert, (None, 0))(w, targets))
+
+    return program, jnp.asarray(random.uniform(0.5, 2, units))
+
+
+def implicit_steps(unknowns, _, steps):
+    """Backward Euler for reaction and diffusion, and the gradient in the start."""
+    field = lambda y: jnp.roll(y, 1) - 2 * y + jnp.roll(y, -1) + y - y**3
+    fn = lambda y, last: y - last - 0.01 * field(y)
+
+    def program(library):
+        method = library.Newton(tolerance(), tolerance())
+
+        def step(y, _):
+            solution = library.root_find(fn, method, y, y, throw=False)
+            return solution.value, timing.answer_of(library, solution)
+
+        return _with_gradient(lambda y: jax.lax.scan(step, y, length=steps)[1])
+
+    return program, jnp.asarray(np.random.default_rng(0).uniform(0.1, 0.5, unknowns))
+
+
+FAMILIES = {
+    f.__name__: f
+    for f in (fit, costly_fit, minimum, root, layer, inversion, implicit_steps)
+} | {
+    "logarithm": _scalar_root(lambda y: y + jnp.log(y), 1.0, 0, 10),
+    "erf": _scalar_root(jax.scipy.special.erf, 0.0, -0.99, 0.99),
+    "sine": _scalar_root(lambda y: y - 0.5 * jnp.sin(y), 1.0, 0.1, 3),
+}
 # The family, then the numbers of unknowns, observations and problems.
 POINTS = [
-    (fit, 1, 5, 1_000_000),
-    (fit, 3, 16, 10),
-    (fit, 3, 5_000, 30),
-    (fit, 8, 64, 1_000),
-    (fit, 16, 200, 100),
-    (fit, 200, 1_000, 10),
-    (costly_fit, 4, 20, 300),
-    (root, 1, 1, 1_000_000),
-    (root, 3, 3, 30_000),
-    (root, 8, 8, 1_000),
-    (root, 16, 16, 1_000),
-    (root, 48, 48, 100),
-    (root, 200, 200, 10),
-    (minimum, 2, 8, 10_000),
-    (minimum, 32, 200, 100),
-    (minimum, 128, 1_000, 10),
-    (layer, 2, 2, 100_000),
-    (layer, 16, 16, 3_000),
-    (layer, 200, 200, 10),
-    (layer, 200, 200, 256),
+    ("fit", 1, 5, 1_000_000),
+    ("fit", 3, 16, 10),
+    ("fit", 3, 5_000, 30),
+    ("fit", 8, 64, 1_000),
+    ("fit", 16, 200, 100),
+    ("fit", 200, 1_000, 10),
+    ("costly_fit", 4, 20, 300),
+    ("root", 1, 1, 1_000_000),
+    ("logarithm", 1, 1, 100_000),
+    ("erf", 1, 1, 100_000),
+    ("sine", 1, 1, 100_000),
+    ("inversion", 1, 16, 1_024),
+    ("implicit_steps", 1, 1, 1_000),
+    ("implicit_steps", 32, 32, 1_000),
+    ("root", 3, 3, 30_000),
+    ("root", 8, 8, 1_000),
+    ("root", 16, 16, 1_000),
+    ("root", 48, 48, 100),
+    ("root", 200, 200, 10),
+    ("minimum", 2, 8, 10_000),
+    ("minimum", 32, 200, 100),
+    ("minimum", 128, 1_000, 10),
+    ("layer", 2, 2, 100_000),
+    ("layer", 16, 16, 3_000),
+    ("layer", 200, 200, 10),
+    ("layer", 200, 200, 256),
 ]
 
 
 def speed_up(family, *sizes):
-    program, inputs = family(*sizes)
+    program, inputs = FAMILIES[family](*sizes)
     runs = [timing.compiled(program(lib), inputs).run for lib in (optsolve, optimistix)]
     ours, peer = timing.fastest(runs, seconds=1.0)
     close = 100 * tolerance()
@@ -121,4 +190,4 @@ def report():
         for wide in (True, False):
             with jax.enable_x64(wide):
                 ratios.append(speed_up(family, *sizes))
-        timing.print_row(family.__name__, *(f"{n:,}" for n in sizes), *ratios)
+        timing.print_row(family, *(f"{n:,}" for n in sizes), *ratios)

@@ -106,3 +106,18 @@ def test_step_limits():
     fixed = solve(lx.GMRES(0, 0, max_steps=2, restart=1))
     assert fixed.success and fixed.stats["num_steps"] == 2
     assert_allclose(fixed.value, limited.value)
+
+
+def test_gmres_gives_up_when_its_rate_cannot_reach_the_goal():
+    """A ring's Laplacian is singular, and the residual creeps towards its floor."""
+    vector = np.random.default_rng(0).normal(size=2000)
+
+    def solve(shift):
+        ring = lambda z: (1 + shift) * z - 0.6 * jnp.roll(z, 1) - 0.4 * jnp.roll(z, -1)
+        operator = lx.FunctionLinearOperator(ring, jax.eval_shape(lambda: vector))
+        solver = lx.GMRES(1e-8, 1e-8, max_steps=1000)
+        return ox.linear_solve(operator, vector, solver, throw=False)
+
+    singular, slow = map(jax.jit(solve), (0.0, 1e-3))
+    assert singular.result == ox.RESULTS.stagnation and singular.stats["num_steps"] < 99
+    assert slow.success and slow.stats["num_steps"] > 99

@@ -66,9 +66,15 @@ def test_a_reduction_too_large_for_a_native_loop():
         assert_allclose(ours, numpys, 1e-11)
 
 
-@pytest.mark.parametrize("pattern", ["ij,j->i", "ij,ik->kj", "ij,ij->i", "ij,k->kji"])
-def test_small_products(pattern):
-    sizes, operands = {"i": 35, "j": 13, "k": 2}, pattern.split("-")[0].split(",")
+SMALL_PRODUCTS = ["ij,j->i", "ij,ik->kj", "ij,ij->i", "ij,k->kji"]
+LARGE_PRODUCTS = ["mn,n->m", "m,mn->n", "mn,nm->", "jkn,nk->kj", "kn,njk->jk"]
+LARGE_PRODUCTS += ["njk,kjn->kj", "imk,mi->k"]
+
+
+@pytest.mark.parametrize("pattern", SMALL_PRODUCTS + LARGE_PRODUCTS)
+def test_products(pattern):
+    sizes = {"i": 35, "j": 13, "k": 2, "m": 141, "n": 203}
+    operands = pattern.split("-")[0].split(",")
     a, b = (RANDOM.normal(size=[sizes[i] for i in axes]) for axes in operands)
     [found] = in_native_loop(lambda a: jnp.einsum(pattern, a, b), a[None])
     assert_allclose(found, np.einsum(pattern, a, b), 1e-12, 1e-13)
