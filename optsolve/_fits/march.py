@@ -107,7 +107,7 @@ def _ending(course: Course, state: March, rise: Scalar, settled: Flag) -> Array:
     # Much further out, a model loses its digits to cancellation or overflows.
     far = (latest.distance > eps**-0.25 * course.width) | ~jnp.isfinite(rise)
     sizes = jnp.abs(course.y) + course.width * jnp.abs(course.heading)
-    ran_off = (jnp.abs(latest.y) * (sizes > 0) > eps**-0.25 * sizes).any()
+    ran_off = ((sizes > 0) & (jnp.abs(latest.y) > eps**-0.25 * sizes)).any()
     outpaced = ran_off & ~far & level(_FLATTENING)
     at_bound = inside.distance >= (1 - tolerance) * course.room
     cases = {

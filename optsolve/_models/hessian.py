@@ -149,8 +149,9 @@ class HessianModel(Quadratic):
         data = _Scaled(scale, scaled, gradient, *spectrum)
         rounding = matvec(jnp.abs(hessian), self.problem.spacing(here.y)) / scale
         newton, decrement = self._newton(data, lax.stop_gradient(rounding))
-        known = here.y, merit, here.gradient, mask(free, newton)
-        return Local(*known, decrement, lengths, data)
+        return Local(
+            here.y, merit, here.gradient, mask(free, newton), decrement, lengths, data
+        )
 
     def updated(self, seen: Evaluation, last: Local, wanted: Flag) -> tuple[Local, Any]:
         return self.at(seen, last.lengths), 0

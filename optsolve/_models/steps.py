@@ -76,7 +76,6 @@ def levenberg_marquardt(
     a bound blocks is made too costly to move, and the others make up for it.
     """
     fixed, (radius, scale, guess) = lax.stop_gradient(here), region
-    box = model.problem.box
     most = length(_scaled_gradient(model, fixed, region)) * (fixed.merit / radius)
     least = jnp.maximum(most * model.problem.epsilon**2, tiny(most.dtype))
 
@@ -97,10 +96,11 @@ def levenberg_marquardt(
             jnp.where(fits, 0, search.tries_left - 1),
             search.scale,
         )
-        return found if box is None else held(search, found)
+        return held(search, found)
 
     def held(search: _Search, found: _Search) -> _Search:
-        assert box is not None
+        if (box := model.problem.box) is None:
+            return found
         new = box.blocks(fixed.y, found.step) & (search.scale == scale)
         raised = jnp.where(new, _BLOCKED * scale, search.scale)
         again = search._replace(step=found.step, low=least, scale=raised)

@@ -20,6 +20,7 @@ from optsolve._jax.closure import trace
 from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Matrix,
+    Scalar,
     Vector,
     divide,
     epsilon,
@@ -82,27 +83,40 @@ def _tiny_steps(y: Vector, box: Box | None) -> Vector:
     return (y + sign * jnp.minimum(steps, ahead)) - y
 
 
-def _stencil(y: Vector, box: Box | None, order: int, first: Linear) -> _Stencil:
-    """`first` has the function at `y`, and then after each of the tiny steps."""
-    (sign, ahead, behind), eps = _rooms(y, box), epsilon(y.dtype)
-    (values, jacobians), size, tiny = first, _sizes(y), _tiny_steps(y, box)
-    value, slopes = values[0], jacobians[0].T
-    moved = jnp.diagonal(jacobians[1:], axis1=0, axis2=2).T
-    height, bend = norm(value), divide(norm(moved - slopes), jnp.abs(tiny))
+def _bending_lengths(
+    y: Vector, tiny: Vector, height: Scalar, slopes: Matrix, moved: Matrix
+) -> Vector:
+    """Along each axis. `moved` has the `slopes` after the `tiny` steps."""
+    size, bend = _sizes(y), divide(norm(moved - slopes), jnp.abs(tiny))
     reach = jnp.fmin(jnp.sqrt(height / bend), height / norm(slopes))
     reach = jnp.where(reach < np.inf, reach, size)
     own = jnp.maximum(size, jnp.where(bend > 0, norm(slopes) / bend, 1))
     lengths = jnp.clip(own, _SHORTEST * reach, jnp.maximum(reach, jnp.abs(tiny)))
-    lengths = jnp.where(lengths > 0, lengths, 1)
+    return jnp.where(lengths > 0, lengths, 1)
+
+
+def _best_steps(y: Vector, tiny: Vector, order: int, first: Linear) -> Vector:
+    """Those at which truncation and the function's noise cost equally many digits."""
+    (values, jacobians), eps = first, epsilon(y.dtype)
+    height, slopes = norm(values[0]), jacobians[0].T
+    moved = jnp.diagonal(jacobians[1:], axis1=0, axis2=2).T
+    lengths = _bending_lengths(y, tiny, height, slopes, moved)
     # The trapezoid rule on exact slopes would give the change, up to rounding.
-    miss = norm(values[1:] - value[None] - tiny[:, None] * (slopes + moved) / 2)
+    miss = norm(values[1:] - values[:1] - tiny[:, None] * (slopes + moved) / 2)
     miss = (miss - MANY_ROUNDINGS * eps * height) * divide(lengths, jnp.abs(tiny))
     noise = jnp.fmin(jnp.nanmax(miss / height, initial=eps ** (2 / 3)), _MOST_NOISE)
-    step = jnp.minimum(noise ** (1 / (order + 1)) * lengths, ahead / 2)
+    return noise ** (1 / (order + 1)) * lengths
+
+
+def _stencil(y: Vector, box: Box | None, order: int, first: Linear) -> _Stencil:
+    """`first` has the function at `y`, and then after each of the tiny steps."""
+    (sign, ahead, behind), tiny = _rooms(y, box), _tiny_steps(y, box)
+    step = jnp.minimum(_best_steps(y, tiny, order, first), ahead / 2)
     near = (y + sign * step) - y
     far = jnp.where(behind >= step, -near, 2 * near)
+    values, jacobians = first
     rough = divide(jacobians[1:] - jacobians[:1], tiny[:, None, None])
-    return _Stencil(value, jacobians[0], near, far, rough)
+    return _Stencil(values[0], jacobians[0], near, far, rough)
 
 
 class _Samples(NamedTuple):
@@ -110,6 +124,12 @@ class _Samples(NamedTuple):
     centre: Any  # all that the function gave at `y`
     linear: Linear  # at each point
     stencil: _Stencil
+
+    @classmethod
+    def begin(cls, y: Vector, count: int, centre: Any, linear: Linear) -> "_Samples":
+        rows: Any = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in linear)
+        stencil = _Stencil(*linear, 0 * y, 0 * y, rows[1][: len(y)])
+        return cls(jnp.int32(0), centre, rows, stencil)
 
 
 def _sampled(
@@ -138,13 +158,8 @@ def _sampled(
         centre = select(old.index == 0, whole, old.centre)
         return _Samples(old.index + 1, centre, linear, stencil)
 
-    centre, linear = traced.rebuild(
-        [lax.full_like(x, 0) for x in traced.jaxpr.out_avals]
-    )
-    rows = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in linear)
-    start = _Samples(
-        jnp.int32(0), centre, rows, _Stencil(*linear, 0 * y, 0 * y, rows[1][:n])
-    )
+    blanks = traced.rebuild([lax.full_like(x, 0) for x in traced.jaxpr.out_avals])
+    start = _Samples.begin(y, count, *blanks)
     last = jnp.where(
         any_lane(rounds > 1), count, 1 + n * any_lane(rounds > 0).astype(np.int32)
     )
