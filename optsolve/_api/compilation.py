@@ -139,7 +139,8 @@ def is_eager(tree: PyTree) -> bool:
     local = all(len(x.sharding.device_set) == 1 for x in arrays)
     unmeshed = jax.sharding.get_abstract_mesh().empty
     # The operation is for `jit`, which traces even what has no traced operand.
-    plain = local and unmeshed and not is_tracer(any_lane(np.True_))
+    flag: Any = np.True_
+    plain = local and unmeshed and not is_tracer(any_lane(flag))
     return plain and jax.default_backend() == "cpu"
 
 
@@ -200,7 +201,7 @@ _parts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _run_in_parts(jitted: Any, meaning: Hashable, rest: _Rest, *arrays: Any) -> Any:
-    arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
+    arrays = tuple(x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays)
     traced = jitted.trace(meaning, rest, *arrays)
     if (jaxpr := traced.jaxpr) not in _parts:
         _parts[jaxpr] = held(jaxpr), traced.out_info[1]

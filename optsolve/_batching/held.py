@@ -148,7 +148,7 @@ class _Block:
     def _named(self, atom: Any) -> core.Var:
         if not isinstance(atom, core.Literal):
             return atom
-        value = np.asarray(atom.val, atom.aval.dtype)
+        value = np.asarray(atom.val, atom.aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
         return self._constant(atom, jax.device_put(value))
 
     def _inline(self, closed: core.ClosedJaxpr, *operands: Any) -> list[Any]:

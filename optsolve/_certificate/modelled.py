@@ -117,9 +117,8 @@ class ModelledMinimum(Minimum):
         )
         useless = here.lengths * size <= self.problem.epsilon * here.merit
         lost = useless & (size > _RUN_OFF * start) & (start > 0)
-        free = self.problem.free(here.y, here.gradient)
         if (box := self.problem.box) is not None:  # a bound ends it, if it is near
-            lost &= free & ~(box.widths <= _RUN_OFF * size)
+            lost &= box.free(here.y, here.gradient) & ~(box.widths <= _RUN_OFF * size)
         return lost.any()
 
     def _completed(

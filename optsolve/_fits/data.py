@@ -311,7 +311,7 @@ def checked_data(
         pairs = zip(mask or [True] * len(hidden), hidden, strict=True)
         with jax.numpy_rank_promotion("allow"):
             mask = [given & ~gone for given, gone in pairs]
-    fields = _noise_fields(sigma, y, mask) | _censoring(below, above, y)
+    fields: dict[str, Any] = _noise_fields(sigma, y, mask) | _censoring(below, above, y)
     data = Data(model, data_arrays(x, "x"), y, mask=mask, **fields)
     if data.below is not None and data.covariance is not None:
         raise ValueError(

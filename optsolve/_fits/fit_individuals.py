@@ -82,9 +82,9 @@ def _one(
 ) -> Fit:
     theta = cohort.start
     layout = Layout.of(statement.unknowns, theta.dtype)
-    known = fit._variation.factor, fit.noise
+    known = KnownPopulation(fit._variation.factor, fit.noise, fit._random)
     known = jax.tree.map(lambda x: x.astype(theta.dtype), known)
-    subject = Subject(cohort.study, KnownPopulation(*known, fit._random), row)
+    subject = Subject(cohort.study, known, row)
 
     def search() -> tuple[Any, list[Array]]:
         peak = find_mode(

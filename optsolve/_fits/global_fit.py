@@ -100,7 +100,10 @@ def _restated(statement: Statement, options: _Options) -> _Restated:
             one = lambda data, own: outputs.flatten(residuals(whole(own, shared), data))
             return for_each(one, data, own)
         found = for_each(lambda data, own: moments(data, whole(own, shared)), data, own)
-        return scored(*found, data.sigma_of is None and not options.absolute)
+        observed, mean, sd = found
+        return scored(
+            observed, mean, sd, data.sigma_of is None and not options.absolute
+        )
 
     bounds, layouts = statement.bounds, (sharing.own, sharing.shared)
     if bounds is not None:
@@ -158,8 +161,8 @@ def _information(
     box, bounds = None, stated.statement.bounds
     if bounds is not None:
         free = jnp.full(sizes[2], np.inf, ys.dtype)
-        sides = [*bounds.lower, -free], [*bounds.upper, free]
-        box = Box(*map(jnp.concatenate, sides), bounds.may_freeze)
+        lower, upper = [*bounds.lower, -free], [*bounds.upper, free]
+        box = Box(jnp.concatenate(lower), jnp.concatenate(upper), bounds.may_freeze)
     problem = for_anybody(stated.first, cost, [x[0] for x in arrays], ys[0])
     problem = dataclasses.replace(problem, optimality=Minimum(box))
     return GlobalInformation(problem, ys, arrays, *sizes[:2], sandwich)

@@ -129,7 +129,7 @@ def flat_sigma(data: Data, params: PyTree, layout: Layout, mean: Flat) -> Flat |
     return jnp.where(flat > 0, flat, np.nan)
 
 
-def real_layout(predicted: list[Array], dtype: Any = None) -> Layout:
+def real_layout(predicted: list[Any], dtype: Any = None) -> Layout:
     if any(map(is_complex, predicted)):
         raise TypeError(
             "Estimated noise, censoring and mixed effects need real observations. Fit "

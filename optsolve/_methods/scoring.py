@@ -49,7 +49,9 @@ def by_scoring(solver: Solver, constrained: bool) -> Solver:
     if isinstance(solver, Multistart):
         local = solver.local("least_squares", constrained)
         return dataclasses.replace(solver, solver=by_scoring(local, constrained))
-    given = [getattr(solver, x, None) for x in ("rtol", "atol", "norm", "verbose")]
+    given: list[Any] = [
+        getattr(solver, x, None) for x in ("rtol", "atol", "norm", "verbose")
+    ]
     if isinstance(solver, Auto) and not constrained:
         return Scoring(LevenbergMarquardt(), *given)
     fits = isinstance(solver, ResidualMethod) and solver.kind == "least_squares"

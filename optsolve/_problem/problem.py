@@ -226,7 +226,7 @@ class Problem(eqx.Module):
 
         value, *extras = map(unknown, self.function.jaxpr.out_avals)
         shapes = {"gradient": y.shape, "jacobian": (*value.shape, *y.shape)}
-        slopes = {
+        slopes: dict[str, Any] = {
             k: jnp.zeros(v, y.dtype) for k, v in shapes.items() if k == derivative
         }
         return Evaluation(y, value, extras, **slopes)

@@ -121,7 +121,7 @@ def _stages(
 
     # A loop, so that the vector field is compiled once for all the stages.
     tableau = (x.astype(y0.dtype) for x in (_NODES, _A, _C, _DRIFT))
-    rows = np.arange(_STAGES, dtype=np.uint32), *tableau
+    rows: Any = np.arange(_STAGES, dtype=np.uint32), *tableau
     return lax.scan(stage, jnp.zeros_like(y0, shape=(_STAGES, len(y0))), rows)[0]
 
 

@@ -79,12 +79,15 @@ def _draw_curve(
     ax: "Axes", model: Model, curve: _Curve, fit: Fit, index: int, level: float
 ) -> None:
     picked = lambda a: np.broadcast_to(a, curve.across.shape)[curve.order]
-    across, style = picked(curve.across), {"color": SOLVED, **curve.style}
+    across = picked(curve.across)
+    style: dict[str, Any] = {"color": SOLVED, **curve.style}
     if isinstance(fit, MixedFit):
         lines = [("individual", fit._individual(fit.value, index), "-")]
         for label, params, dashes in [*lines, ("population", fit.value, "--")]:
             found = picked(_prediction(model, curve.x, params))
-            ax.plot(across, found, label=label, **{"linestyle": dashes} | style)
+            ax.plot(
+                across, found, label=label, **dict[str, Any](linestyle=dashes) | style
+            )
         return
     own = eqx.Partial(_own_curve, model, curve.x, fit, np.asarray(index))
     value, error = map(picked, fit.derive(own)[:2])

@@ -18,7 +18,7 @@ def per_observation(x: PyTree, shape: tuple[int, ...]) -> dict[int, np.ndarray]:
     leaves = jax.tree.leaves(x)
     has_rows = len(shape) > 1 and any(np.shape(leaf) == shape for leaf in leaves)
     # With as many individuals as observations, a vector beside rows is a covariate.
-    shared = not (has_rows and shape[0] == shape[-1])
+    shared = not (has_rows and shape[:1] == shape[-1:])
     fits = lambda x: x.shape == shape or shared and x.shape == shape[-1:]
     arrays = (
         (i, np.asarray(leaf)) for i, leaf in enumerate(leaves) if eqx.is_array(leaf)

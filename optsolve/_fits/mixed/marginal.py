@@ -164,5 +164,5 @@ def expand(
     root = jnp.where(seen, root, jnp.eye(len(u), dtype=u.dtype))
     stderr = safe_sqrt(jnp.square(matmul(root, factor.T)).sum(0))
     own = terms, u, slope, matvec(factor, u)
-    terms, *mode = select(seen, own, jax.tree.map(jnp.zeros_like, own))
-    return Marginal(terms, Mode(*mode, stderr))
+    terms, u, slope, effects = select(seen, own, jax.tree.map(jnp.zeros_like, own))
+    return Marginal(terms, Mode(u, slope, effects, stderr))

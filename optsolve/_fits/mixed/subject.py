@@ -77,8 +77,8 @@ class Subject(NamedTuple):
 
         if (box := problem.box) is not None:  # it limits no effect
             varies = random.flags(random.places)
-            sides = (box.lower, -np.inf), (box.upper, np.inf)
-            box = Box(*(jnp.where(varies, far, x) for x, far in sides), True)
+            lower = jnp.where(varies, -np.inf, box.lower)
+            box = Box(lower, jnp.where(varies, np.inf, box.upper), True)
         params = self.parameters(u, self.population.parts(theta))
         return self._replace(cubic=cubic_by_differences(with_jacobian, params, box))
 
