@@ -100,10 +100,8 @@ def _restated(statement: Statement, options: _Options) -> _Restated:
             one = lambda data, own: outputs.flatten(residuals(whole(own, shared), data))
             return for_each(one, data, own)
         found = for_each(lambda data, own: moments(data, whole(own, shared)), data, own)
-        observed, mean, sd = found
-        return scored(
-            observed, mean, sd, data.sigma_of is None and not options.absolute
-        )
+        estimates_level = data.sigma_of is None and not options.absolute
+        return scored(*found, estimates_level=estimates_level)
 
     bounds, layouts = statement.bounds, (sharing.own, sharing.shared)
     if bounds is not None:

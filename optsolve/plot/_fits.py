@@ -85,9 +85,8 @@ def _draw_curve(
         lines = [("individual", fit._individual(fit.value, index), "-")]
         for label, params, dashes in [*lines, ("population", fit.value, "--")]:
             found = picked(_prediction(model, curve.x, params))
-            ax.plot(
-                across, found, label=label, **dict[str, Any](linestyle=dashes) | style
-            )
+            dashed: dict[str, Any] = {"linestyle": dashes, **style}
+            ax.plot(across, found, label=label, **dashed)
         return
     own = eqx.Partial(_own_curve, model, curve.x, fit, np.asarray(index))
     value, error = map(picked, fit.derive(own)[:2])
