@@ -46,6 +46,12 @@ def vary_arrays(tree: T, axes: frozenset[Any]) -> T:
     return jax.tree.map(cast, tree, is_leaf=_is_closure) if axes else tree
 
 
+def zeros_of(aval: Any) -> Any:
+    """Of any dtype, random keys included."""
+    zeros = lax.full_like(jax.ShapeDtypeStruct(aval.shape, aval.dtype), 0)
+    return vary(zeros, aval.manual_axis_type.varying)
+
+
 def vary_together(tree: T) -> T:
     return vary(tree, varying_axes(tree))
 

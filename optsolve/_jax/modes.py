@@ -125,12 +125,30 @@ def _checkpointed_loop_sources() -> set[Any]:
     return set().union(*map(_loop_sources, calls))
 
 
+def _without_rule(custom_vjp: core.JaxprEqn) -> core.JaxprEqn:
+    params = {"call_jaxpr": custom_vjp.params["call_jaxpr"]}
+    return custom_vjp.replace(primitive=primitives.closed_call_p, params=params)
+
+
 def _unwrap(eqn: core.JaxprEqn) -> core.JaxprEqn:
     sources = eqn.primitive.name == "custom_vjp_call" and _loop_sources(eqn)
-    if not (sources and sources & _checkpointed_loop_sources()):
-        return eqn
-    params = {"call_jaxpr": eqn.params["call_jaxpr"]}
-    return eqn.replace(primitive=primitives.closed_call_p, params=params)
+    checkpointed = sources and sources & _checkpointed_loop_sources()
+    return _without_rule(eqn) if checkpointed else eqn
+
+
+def without_backsolve(closure: Closure) -> Closure:
+    """Diffrax's `BacksolveAdjoint` approximates the derivative of the loop inside it,
+    and for a fast decay has no right digit. So that loop is differentiated instead."""
+
+    def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        is_custom = eqn.primitive.name == "custom_vjp_call"
+        inside = eqn.params["call_jaxpr"].eqns if is_custom else []
+        loops = [each for each in inside if each.primitive.name == "while"]
+        stacks = (loop.source_info.traceback for loop in loops)
+        callers = {x.function_name for stack in stacks if stack for x in stack.frames}
+        return _without_rule(eqn) if "_loop_backsolve" in callers else eqn
+
+    return dataclasses.replace(closure, jaxpr=rewrite(closure.jaxpr, replace))
 
 
 _unwrapped: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()

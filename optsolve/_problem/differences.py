@@ -16,7 +16,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from optsolve._batching.control import any_lane, if_any, select, while_loop
-from optsolve._jax.closure import trace
+from optsolve._jax.closure import Closure, trace
+from optsolve._jax.manual_axes import zeros_of
 from optsolve._linear.vectors import (
     MANY_ROUNDINGS,
     Matrix,
@@ -126,7 +127,8 @@ class _Samples(NamedTuple):
     stencil: _Stencil
 
     @classmethod
-    def begin(cls, y: Vector, count: int, centre: Any, linear: Linear) -> "_Samples":
+    def begin(cls, y: Vector, count: int, function: Closure) -> "_Samples":
+        centre, linear = function.rebuild(list(map(zeros_of, function.jaxpr.out_avals)))
         rows: Any = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in linear)
         stencil = _Stencil(*linear, 0 * y, 0 * y, rows[1][: len(y)])
         return cls(jnp.int32(0), centre, rows, stencil)
@@ -158,8 +160,7 @@ def _sampled(
         centre = select(old.index == 0, whole, old.centre)
         return _Samples(old.index + 1, centre, linear, stencil)
 
-    blanks = traced.rebuild([lax.full_like(x, 0) for x in traced.jaxpr.out_avals])
-    start = _Samples.begin(y, count, *blanks)
+    start = _Samples.begin(y, count, traced)
     last = jnp.where(
         any_lane(rounds > 1), count, 1 + n * any_lane(rounds > 0).astype(np.int32)
     )

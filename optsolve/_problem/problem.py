@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._jax.manual_axes import vary, varying_axes, zeros_of
 from optsolve._jax.modes import Modes, forward_variant, is_costly, supported_modes
 from optsolve._linear.direct import DENSE_LIMIT
 from optsolve._linear.krylov import function_operator, options_for
@@ -222,7 +222,7 @@ class Problem(eqx.Module):
         def unknown(aval: Any) -> Array:
             if jnp.issubdtype(aval.dtype, np.inexact):
                 return jnp.full(aval.shape, np.nan, aval.dtype)
-            return lax.full_like(aval, 0)
+            return zeros_of(aval)
 
         value, *extras = map(unknown, self.function.jaxpr.out_avals)
         shapes = {"gradient": y.shape, "jacobian": (*value.shape, *y.shape)}

@@ -27,6 +27,7 @@ from optsolve._jax.jaxprs import (
     opaque_primitive,
     rewrite,
 )
+from optsolve._jax.manual_axes import zeros_of
 from optsolve._jax.native import (
     LARGEST_ARRAY,
     LARGEST_REDUCTION,
@@ -102,7 +103,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
     def kernel(*operands: Any) -> list[Any]:
         rest = iter(operands)
         pairs = zip(ctx.avals_in, filled, strict=True)
-        inputs = [next(rest) if on else lax.full_like(aval, 0) for aval, on in pairs]
+        inputs = [next(rest) if on else zeros_of(aval) for aval, on in pairs]
         return [*evaluate(jaxpr, *inputs), *map(lax.optimization_barrier, operands)]
 
     call = lambda *xs: kernel(*map(lax.optimization_barrier, compress(xs, filled)))

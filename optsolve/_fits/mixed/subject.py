@@ -21,7 +21,7 @@ from optsolve._fits.noise import noise_sd
 from optsolve._fits.normal import Flat, Observed, flat_sigma, real_layout
 from optsolve._fits.residuals import like_y, predict
 from optsolve._jax.closure import Closure, split_arrays, trace
-from optsolve._jax.modes import supported_modes
+from optsolve._jax.modes import supported_modes, without_backsolve
 from optsolve._linear.vectors import Scalar, Vector, matvec
 from optsolve._problem.differences import Taylor, cubic_by_differences
 from optsolve._problem.layout import Layout
@@ -170,8 +170,9 @@ def study_of(statement: Statement) -> tuple[Study, Vector, Callable[[Data], Row]
         return outputs.flatten(_checked_density(own(x), *trees, whole(params)))  # pyright: ignore[reportCallIssue]
 
     flat = jnp.zeros(outputs.size, y0.dtype)
+    problem = for_anybody(problem, model, arrays, y0)
     study = Study(
-        for_anybody(problem, model, arrays, y0),
+        dataclasses.replace(problem, function=without_backsolve(problem.function)),
         None if first.sigma_of is None else trace(sigma, arrays, flat, y0),
         None if first.density is None else trace(density, arrays, flat, flat, y0),
     )

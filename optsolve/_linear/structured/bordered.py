@@ -28,7 +28,6 @@ from optsolve._linear.structured.base import (
     with_slopes,
 )
 from optsolve._linear.structured.refinement import (
-    Refined,
     checked,
     is_stable,
     unrefined,
@@ -210,6 +209,18 @@ class _Schur(Factors):
         return jnp.concatenate([x - matvec(self.solved, y), y])
 
 
+class _RefinedOnce(Factors):
+    """Enough for stable factors, and it holds fewer vectors than `Refined`."""
+
+    factors: _Schur
+    operator: Bordered
+
+    def solve(self, vector: Array, transposed: bool = False) -> Array:
+        operator = self.operator.T if transposed else self.operator
+        x = self.factors.solve(vector, transposed)
+        return x + self.factors.solve(vector - operator.mv(x), transposed)
+
+
 @jax.custom_jvp
 def _log_det(operator: Bordered, factors: _Schur) -> LogDet:
     """`det(a) det(d - c a^-1 b)`."""
@@ -226,7 +237,7 @@ def _jacobi(primals: Any, tangents: Any) -> tuple[LogDet, LogDet]:
     (operator, factors), change = primals, tangents[0]
     leading = partial(log_det, factors=factors.leading)
     (unit, _), (turn, growth) = jax.jvp(leading, (operator.a,), (change.a,))
-    whole = Refined(factors, constant(operator), jnp.asarray(True))
+    whole = _RefinedOnce(factors, constant(operator))
     identity = jnp.eye(len(operator.d), dtype=operator.dtype)
 
     def term(b: Array, corner: Array) -> Array:
