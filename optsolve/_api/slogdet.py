@@ -83,8 +83,8 @@ def slogdet(
 
     As in NumPy, a singular operator gives `(0, -inf)`. That includes one that rounding
     its entries could make singular. The result is NaN if the operator is not finite,
-    is not definite as tagged, or is a `Bordered` or `LowRankUpdate` whose `a` is too
-    near to singular. In all these cases the derivative is NaN.
+    is not definite as tagged, or is a `Bordered` or `LowRankUpdate` whose `a` is weak
+    beyond their limits. In all these cases the derivative is NaN.
 
     Args:
         operator: A square array or any Lineax operator. A structured one is never

@@ -361,7 +361,7 @@ def test_a_weak_block_leaves_the_slope_of_a_determinant_right():
     rng = np.random.default_rng(0)
     left, sizes, right = np.linalg.svd(rng.normal(size=(200, 4, 3, 3)))
     sizes = 1 + sizes
-    sizes[:, 1, 2] = 1e-4
+    sizes[:, 1, 2] = np.geomspace(1e-6, 1e-1, 200)
     parts = left * sizes[:, :, None] @ right, *rng.normal(size=(2, 200, 12, 2))
     parts = [np.float32(x) for x in (*parts, rng.normal(size=(200, 2, 2)))]
     whole = lambda a, b, c, d: ox.Bordered(ox.BlockDiagonal(a), b, c.T, d)

@@ -155,12 +155,8 @@ def with_trace_rule(trace: Any, operator: Any, factors: Factors) -> LogDet:
 
 @with_trace_rule.defjvp
 def _jacobi(trace: Any, primals: Any, tangents: Any) -> tuple[LogDet, LogDet]:
-    return with_slopes(with_trace_rule(trace, *primals), trace(*primals, tangents[0]))
-
-
-def with_slopes(value: LogDet, change: Array) -> tuple[LogDet, LogDet]:
-    """A determinant and its tangent, from the `change` in its complex logarithm."""
-    sign, log_abs = value
+    sign, log_abs = with_trace_rule(trace, *primals)
+    change = trace(*primals, tangents[0])
     # The real part changes the magnitude, and the rest turns the sign.
     turn = change - change.real.astype(change.dtype)
     return (sign, log_abs), (sign * turn, change.real)

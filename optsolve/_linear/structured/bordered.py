@@ -1,5 +1,6 @@
 """An operator with a few dense rows and columns added."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,14 +26,12 @@ from optsolve._linear.structured.base import (
     as_array,
     as_tags,
     check_shape,
-    with_slopes,
 )
 from optsolve._linear.structured.refinement import (
     checked,
-    is_stable,
+    needs_no_refinement,
     unrefined,
 )
-from optsolve._linear.system import constant
 from optsolve._linear.vectors import count, matmul, matvec, probe, vecmat
 
 # Room for each costs a column of the border, whether or not it is needed.
@@ -106,60 +105,58 @@ class Bordered(Structured):
         a = self.a + lx.DiagonalLinearOperator(top)
         return Bordered(a, self.b, self.c, self.d + jnp.diag(bottom))
 
-    def widened(self, shifts: "_Shifts") -> "Bordered":
-        """The same system, with `shifts` added to `a` and taken off by a wider border.
+    def eliminated(self, shifts: "_Shifts", solve: Any) -> tuple[Array, Array]:
+        """`a^-1 b` and the Schur complement, where `solve` inverts the shifted `a`.
 
-        Each new unknown is a copy of the one in its place. So a weak `a` is
-        deflated, and the solution and the size of the determinant are unchanged.
+        A wider border takes the shifts off again: each new unknown is a copy of the
+        one in its place. The solution and the size of the determinant are unchanged.
         """
-        extra, rank = len(shifts.places), len(self.d)
-        if extra == 0:
-            return self
-        axes = jax.nn.one_hot(shifts.places, len(self.b), dtype=self.dtype)
-        added = lx.DiagonalLinearOperator(vecmat(shifts.sizes, axes))
-        corner = jnp.diag(jnp.pad(-jnp.ones_like(shifts.sizes), (rank, 0)))
-        return Bordered(
-            parts.explicit(self.a + added),
-            jnp.concatenate([self.b, -axes.T * shifts.sizes[None]], axis=1),
-            jnp.concatenate([self.c, axes]),
-            jnp.pad(self.d, (0, extra)) + corner,
-        )
+        axes = jax.nn.one_hot(shifts.places, len(self.b), dtype=self.dtype, axis=0)
+        b = jnp.concatenate([self.b, -axes * shifts.sizes[None]], axis=1)
+        solved = jax.vmap(solve, 1, 1)(b)
+        corner = jnp.diag(jnp.pad(-jnp.ones_like(shifts.sizes), (len(self.d), 0)))
+        corner += jnp.pad(self.d, (0, len(shifts.sizes)))
+        rows = jnp.concatenate([matmul(self.c, solved), solved[shifts.places]])
+        return solved, corner - rows
 
-    def _eliminated(self, shifts: "_Shifts") -> "_Deflated":
-        wider = self.widened(shifts)
-        leading = unrefined(parts.factorise(wider.a)[0])
-        solved = jax.vmap(leading.solve, 1, 1)(wider.b)
-        complement = LUFactors.of(wider.d - matmul(wider.c, solved))
-        return _Deflated(_Schur(leading, complement, solved, wider.c), shifts)
+    def _factors(self, shifts: "_Shifts") -> "_Schur":
+        leading = unrefined(parts.factorise(shifts.added_to(self.a))[0])
+        solved, complement = self.eliminated(shifts, leading.solve)
+        return _Schur(leading, LUFactors.of(complement), solved, shifts, self.c)
 
-    def _one_more(self, factors: "_Deflated", index: Array) -> "_Shifts":
+    def _one_more(self, factors: "_Schur", index: Array, units: Array) -> "_Shifts":
         """With a shift where `a` is weakest, that makes its row diagonally dominant."""
-        magnified = factors.schur.leading.solve(probe(len(self.b), self.dtype))
+        magnified = factors.leading.solve(probe(len(self.b), self.dtype))
         place = lax.argmax(jnp.abs(magnified), 0, np.int32)
         entry = self.main_diagonal()[place]
-        row = self.magnitudes(jnp.ones(self.shape[0], self.dtype))[place]
+        row = self.magnitudes(units)[place]
         size = times(jnp.where(entry == 0, 1, jnp.sign(entry)), 2 * row)
         places, sizes = factors.shifts
         return _Shifts(places.at[index].set(place), sizes.at[index].set(size))
 
-    def factorise(self) -> Factorised:
+    def factorise(self, border_units: Any = 1) -> Factorised:
+        """Given the sizes of the border's unknowns, if the others' are one."""
+        units = jnp.full(len(self.d), border_units, self.dtype)
+        units = jnp.pad(units, (len(self.b), 0), constant_values=1)
         # A regular whole leaves `a` no more weak directions than the border has.
         most = min(*self.b.shape, _MOST_SHIFTS) if _takes_shifts(self.a) else 0
         none = _Shifts(jnp.zeros(most, np.int32), jnp.zeros(most, self.dtype))
         if most == 0:
-            return checked(self, self._eliminated(none))
+            return checked(self, self._factors(none), units)
 
         def attempt(carry: Any) -> Any:
             _, shifts, tries, _ = carry
-            factors = self._eliminated(shifts)
-            unstable = ~is_stable(self, factors) & (tries < most)
-            more = when(unstable, lambda: self._one_more(factors, tries), shifts)
-            return factors, more, tries + 1, unstable
+            factors = self._factors(shifts)
+            unstable = ~needs_no_refinement(self, factors, units) & (tries < most)
+            more = when(unstable, lambda: self._one_more(factors, tries, units), shifts)
+            return dataclasses.replace(factors, c=None), more, tries + 1, unstable
 
-        blank = jax.eval_shape(self._eliminated, none)
+        # The loop leaves `c` out, or it would hold a copy.
+        blank = dataclasses.replace(jax.eval_shape(self._factors, none), c=None)
         blank = jax.tree.map(lambda x: lax.full_like(x, 0), blank)
         start = blank, none, count(), jnp.asarray(True)
-        return checked(self, while_loop(lambda x: x[-1], attempt, start, self)[0])
+        factors = while_loop(lambda x: x[-1], attempt, start, self)[0]
+        return checked(self, dataclasses.replace(factors, c=self.c), units)
 
 
 def _takes_shifts(part: Any) -> bool:
@@ -176,76 +173,39 @@ class _Shifts(NamedTuple):
     places: Int[Array, " k"]
     sizes: Inexact[Array, " k"]
 
-
-class _Deflated(StructuredFactors):
-    schur: "_Schur"  # of the `widened` system
-    shifts: _Shifts
-
-    def solve(self, vector: Array, transposed: bool = False) -> Array:
-        padded = jnp.pad(vector, (0, len(self.shifts.places)))
-        return self.schur.solve(padded, transposed)[: len(vector)]
-
-    def log_det(self, operator: Bordered) -> LogDet:
-        sign, log_abs = _log_det(operator.widened(self.shifts), self.schur)
-        return (-1) ** len(self.shifts.places) * sign, log_abs
+    def added_to(self, a: Any) -> Any:
+        if len(self.sizes) == 0:
+            return a
+        diagonal = jnp.zeros(a.in_size(), self.sizes.dtype)
+        diagonal = diagonal.at[self.places].add(self.sizes)
+        return parts.explicit(a + lx.DiagonalLinearOperator(diagonal))
 
 
-class _Schur(Factors):
-    """The factors of `a`, and of its Schur complement `d - c a^-1 b`."""
+class _Schur(StructuredFactors):
+    """The factors of the shifted `a`, and of its Schur complement `d - c a^-1 b`."""
 
     leading: Factors
     complement: LUFactors
-    solved: Inexact[Array, "n r"]  # `a^-1 b`
+    solved: Inexact[Array, "n r+k"]  # `a^-1 b`, with a column for each shift
+    shifts: _Shifts
     c: Inexact[Array, "r n"]
 
     def solve(self, vector: Array, transposed: bool = False) -> Array:
-        top, bottom = jnp.split(vector, [len(self.solved)])
+        (rank, size), places = self.c.shape, self.shifts.places
+        top, bottom = jnp.split(jnp.pad(vector, (0, len(places))), [size])
         if transposed:
             y = self.complement.solve(bottom - vecmat(top, self.solved), True)
-            x = self.leading.solve(top - vecmat(y, self.c), True)
-            return jnp.concatenate([x, y])
+            top = (top - vecmat(y[:rank], self.c)).at[places].add(-y[rank:])
+            return jnp.concatenate([self.leading.solve(top, True), y[:rank]])
         x = self.leading.solve(top)
-        y = self.complement.solve(bottom - matvec(self.c, x))
-        return jnp.concatenate([x - matvec(self.solved, y), y])
+        y = self.complement.solve(bottom - jnp.append(matvec(self.c, x), x[places]))
+        return jnp.concatenate([x - matvec(self.solved, y), y[:rank]])
 
-
-class _RefinedOnce(Factors):
-    """Enough for stable factors, and it holds fewer vectors than `Refined`."""
-
-    factors: _Schur
-    operator: Bordered
-
-    def solve(self, vector: Array, transposed: bool = False) -> Array:
-        operator = self.operator.T if transposed else self.operator
-        x = self.factors.solve(vector, transposed)
-        return x + self.factors.solve(vector - operator.mv(x), transposed)
-
-
-@jax.custom_jvp
-def _log_det(operator: Bordered, factors: _Schur) -> LogDet:
-    """`det(a) det(d - c a^-1 b)`."""
-    sign, log_abs = log_det(operator.a, factors.leading)
-    other_sign, other_log = factors.complement.slogdet()
-    return sign * other_sign, log_abs + other_log
-
-
-@_log_det.defjvp
-def _jacobi(primals: Any, tangents: Any) -> tuple[LogDet, LogDet]:
-    """The trace of `a^-1 da`, plus that of `R dM [-a^-1 b; I]`, where `R` holds the
-    border's rows of the whole inverse. Those are refined: taken from the complement,
-    they would lose the square of the condition of `a`."""
-    (operator, factors), change = primals, tangents[0]
-    leading = partial(log_det, factors=factors.leading)
-    (unit, _), (turn, growth) = jax.jvp(leading, (operator.a,), (change.a,))
-    whole = _RefinedOnce(factors, constant(operator))
-    identity = jnp.eye(len(operator.d), dtype=operator.dtype)
-
-    def term(b: Array, corner: Array) -> Array:
-        axis = jnp.pad(corner, (len(b), 0))
-        row = solve_factorised(operator, whole, axis, transposed=True)
-        column = jnp.append(-solve_factorised(operator.a, factors.leading, b), corner)
-        return (row * jax.jvp(lambda x: x.mv(column), (operator,), (change,))[1]).sum()
-
-    trace = jax.vmap(term)(operator.b.T, identity).sum()
-    trace += turn * unit.conj() + growth.astype(trace.dtype)
-    return with_slopes(_log_det(operator, factors), trace)
+    def log_det(self, operator: Bordered) -> LogDet:
+        """`det(a) det(d - c a^-1 b)`. Only a derivative uses the new complement."""
+        a = self.shifts.added_to(operator.a)
+        solve = partial(solve_factorised, a, self.leading)
+        complement = lx.MatrixLinearOperator(operator.eliminated(self.shifts, solve)[1])
+        sign, log_abs = log_det(a, self.leading)
+        other_sign, other_log = log_det(complement, self.complement)
+        return (-1) ** len(self.shifts.sizes) * sign * other_sign, log_abs + other_log

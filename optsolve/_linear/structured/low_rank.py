@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Inexact
 
-from optsolve._linear.direct import LogDet, common_dtype, times
+from optsolve._linear.direct import LogDet, common_dtype
 from optsolve._linear.structured import parts
 from optsolve._linear.structured.base import (
     Factorised,
@@ -78,13 +78,11 @@ class LowRankUpdate(Structured):
         rounding of `x` by the size of the update, so refining on that may diverge.
         """
         identity = jnp.eye(self.u.shape[1], dtype=self.dtype)
-        # The new unknowns are in the units of `x`, so that the rows of `a` and `u` add.
-        units = normaliser(jnp.abs(self.v).max(0, initial=0))[None]
-        u, v = times(self.u, 1 / units), times(self.v, units)
-        return Bordered(self.a, u, v.T, -identity)
+        return Bordered(self.a, self.u, self.v.T, -identity)
 
     def factorise(self) -> Factorised:
-        factors, code = self.as_bordered().factorise()
+        units = 1 / normaliser(jnp.abs(self.v).max(0, initial=0))
+        factors, code = self.as_bordered().factorise(units)
         return _Woodbury(factors, self.u.shape[1]), code
 
 

@@ -32,7 +32,8 @@ from optsolve._solution import RESULTS, to_code
 
 # Backward errors, as powers of epsilon: where refinement stops, the most that it may
 # leave, and the most that unrefined factors may have if their determinant is to count.
-_GOAL, _TOLERATED, _STABLE = 0.8, 0.75, 0.6
+# Its slope loses twice the digits that they do.
+_GOAL, _TOLERATED, _STABLE = 0.8, 0.75, 0.7
 _MOST_STEPS = 12
 
 
@@ -123,27 +124,27 @@ def unrefined(factors: Factors) -> Factors:
     return factors.factors if isinstance(factors, Refined) else factors
 
 
-def _probed(operator: Structured, factors: Factors) -> tuple[Array, Array, Scalar]:
+def _probed(operator: Structured, factors: Factors, units: Array) -> tuple[Array, ...]:
     """A generic right-hand side, its unrefined solution, and the backward error."""
     generic = probe(operator.shape[0], operator.dtype)
-    b = times(generic, operator.magnitudes(generic))
+    b = times(generic, operator.magnitudes(generic * units))
     x = factors.solve(b)
     return b, x, _backward_error(operator, b, x, b - operator.mv(x))
 
 
-def is_stable(operator: Structured, factors: Factors) -> Flag:
-    b, _, error = _probed(operator, factors)
-    return error <= _tolerance(b, _STABLE)
+def needs_no_refinement(operator: Structured, factors: Factors, units: Array) -> Flag:
+    b, _, error = _probed(operator, factors, units)
+    return error <= _tolerance(b, _GOAL)
 
 
-def checked(operator: Structured, factors: Factors) -> Factorised:
-    """Factors from block elimination, judged on the whole operator.
+def checked(operator: Structured, factors: Factors, units: Array) -> Factorised:
+    """Factors from block elimination, judged for unknowns of about these `units`.
 
     A singular leading block is no failure in itself. Its zero pivots are lifted, which
     gives the factors of a nearby matrix, and refinement often makes up the difference
     (Govaerts and Pryce, 1990).
     """
-    b, x, error = _probed(operator, factors)
+    b, x, error = _probed(operator, factors, units)
     stable = error <= _tolerance(b, _STABLE)
     refined = lambda: attrgetter("x", "error")(_refine(operator, factors.solve, b))
     x, error = when(~stable, refined, (x, error))
