@@ -130,7 +130,7 @@ class _Samples(NamedTuple):
     def begin(cls, y: Vector, count: int, function: Closure) -> "_Samples":
         centre, linear = function.rebuild(list(map(zeros_of, function.jaxpr.out_avals)))
         rows: Any = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in linear)
-        stencil = _Stencil(*linear, 0 * y, 0 * y, rows[1][: len(y)])
+        stencil = _Stencil(linear[0], linear[1], 0 * y, 0 * y, rows[1][: len(y)])
         return cls(jnp.int32(0), centre, rows, stencil)
 
 
