@@ -314,7 +314,8 @@ class Solution(eqx.Module):
         if isinstance(code, Tracer) or not eqx.is_array(code):
             outcome = "traced"
         elif code.ndim == 0:
-            outcome = f"{RESULT_NAMES[int(code)]}, {self.stats['num_steps']} steps"
+            outcome, steps = RESULT_NAMES[int(code)], self.stats.get("num_steps")
+            outcome += "" if steps is None else f", {steps} steps"
         else:
             outcome = f"{int(self.success.sum())} of {code.size} successful"
         return f"{type(self).__name__}({outcome}, value={_brief(self.value)})"

@@ -87,9 +87,8 @@ def _one(
     subject = Subject(cohort.study, known, row)
 
     def search() -> tuple[Any, list[Array]]:
-        peak = find_mode(
-            subject, theta, jnp.zeros_like(known[0][0]), jnp.asarray(False)
-        )
+        typical = jnp.zeros(len(known.factor), theta.dtype)
+        peak = find_mode(subject, theta, typical, jnp.asarray(False))
         near = subject._replace(cubic=peak.cubic)
         return peak.settled, [peak.u, *conditional(near, fit._how, peak.u, theta)]
 

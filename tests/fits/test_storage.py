@@ -82,8 +82,9 @@ def test_every_version_opens_whole(path):
 
 def test_a_loaded_population_simulates_and_forecasts():
     fit = ox.load(STORED / "1_mixed.npz")
-    own = ox.fit_individuals(line, T, Y, fit).value["a"]
-    assert_allclose(own, fit.value["a"] + fit.effects["a"], 1e-6)
+    own = ox.fit_individuals(line, T, Y, fit)
+    assert_allclose(own.value["a"], fit.value["a"] + fit.effects["a"], 1e-6)
+    assert repr(own[0]).startswith("Fit(successful, value=")
 
 
 class Params(eqx.Module):
@@ -129,3 +130,10 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         ox.save(path, fit)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_over_a_private_file_keeps_it_private(tmp_path):
+    path = tmp_path / "fit.npz"
+    path.touch(0o600)
+    ox.save(path, ox.load(STORED / "1_curve.npz"))
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -13,6 +13,7 @@ node is `null`, or has one of these keys:
 
 import json
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -84,6 +85,8 @@ def write(path: Any, record: dict[str, Any]) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
+            if target.exists():  # so that a private file stays private
+                shutil.copymode(target, draft)
             np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
             file.flush()
             os.fsync(file.fileno())
