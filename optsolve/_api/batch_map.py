@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.core import primitives
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
@@ -23,7 +22,7 @@ from optsolve._api.compilation import Staged, compiled, is_eager, stage, with_st
 from optsolve._batching.errors import check_p
 from optsolve._driver.reporting import ProgressBar, announcing
 from optsolve._jax.closure import trace
-from optsolve._jax.jaxprs import evaluate
+from optsolve._jax.jaxprs import as_call, evaluate
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**14, 2**16
 
@@ -47,12 +46,8 @@ def _returning_checks(closed: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, Check
         if eqn.primitive.name == "jit" and eqn.effects:
             inner, found = _returning_checks(eqn.params["jaxpr"])
             added = [core.Var(aval) for aval in inner.out_avals[len(eqn.outvars) :]]
-            eqn = eqn.replace(
-                primitive=primitives.closed_call_p,
-                params={"call_jaxpr": inner},
-                outvars=[*eqn.outvars, *added],
-                effects=inner.effects,
-            )
+            outvars = [*eqn.outvars, *added]
+            eqn = as_call(eqn, inner, outvars=outvars, effects=inner.effects)
             operands += added
             checks += found
         eqns.append(eqn)

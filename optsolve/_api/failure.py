@@ -99,9 +99,8 @@ def raise_on_failure(
     state, culprit = solution.state, NO_CULPRIT
     if isinstance(state, State):
         culprit = jnp.unstack(state.culprit, axis=-1)
-    details = [code, solution.stats["num_steps"], *culprit] + (
-        [] if left is None else [left]
-    )
+    details = [code, solution.stats["num_steps"], *culprit]
+    details += [] if left is None else [left]
     measure = measure or _MEASURES.get(entry, "largest residual")
     raise_if(code != SUCCESS, _describer(entry, measure, unknowns), *details)
 

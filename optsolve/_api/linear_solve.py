@@ -16,7 +16,7 @@ from optsolve._api.unknowns import refuse_foreign
 from optsolve._linear.choice import choose_solver, is_iterative
 from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.kernels import SMALL
-from optsolve._linear.krylov import innermost, options_for
+from optsolve._linear.krylov import innermost
 from optsolve._linear.lu import LU
 from optsolve._linear.primitive import Solved, solve
 from optsolve._linear.qr import QR
@@ -111,12 +111,11 @@ def _checked_options(solver: Any, options: Any, operator: Any) -> dict[str, Any]
                 f"would ignore. It takes {known or 'no options'}."
             )
     if "preconditioner" in options:
-        given = as_operator(
+        options["preconditioner"] = as_operator(
             options["preconditioner"],
             operator.in_structure(),
             '`options["preconditioner"]`',
         )
-        options |= options_for(innermost(solver), given)
     return options
 
 
@@ -141,9 +140,9 @@ def _solve_flat(system: System, vector: Any, throw: bool) -> Solved:
 def _takes_on_trust(operator: Any, solver: Any, state: Any) -> bool:
     """Whether a tag or a state lets the solver read less than the operator."""
     reads_all = isinstance(solver, LU | QR | SparseLU | lx.SVD)
-    by_construction = isinstance(
-        operator, Structured | lx.DiagonalLinearOperator | lx.TridiagonalLinearOperator
-    ) and isinstance(solver, ByStructure | Diagonal | Tridiagonal)
+    shaped = Structured | lx.DiagonalLinearOperator | lx.TridiagonalLinearOperator
+    by_shape = isinstance(solver, ByStructure | Diagonal | Tridiagonal)
+    by_construction = isinstance(operator, shaped) and by_shape
     return state is not None or not (reads_all or by_construction)
 
 

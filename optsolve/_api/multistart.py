@@ -17,9 +17,14 @@ from optsolve._api.arrays import as_array, from_nested
 from optsolve._api.flatten import Statement, flatten
 from optsolve._api.unknowns import split_unknowns
 from optsolve._derivatives.adjoints import ImplicitAdjoint
-from optsolve._derivatives.attach import Perturbation, attach_derivative, is_inexact
+from optsolve._derivatives.attach import (
+    Perturbation,
+    attach_derivative,
+    floats_in,
+    with_floats_in,
+)
 from optsolve._extras import require
-from optsolve._jax.closure import Closure, is_tracer, split_arrays, trace
+from optsolve._jax.closure import Closure, is_tracer, trace
 from optsolve._linear.vectors import Scalar, Vector, norm
 from optsolve._methods.multistart import Multistart
 from optsolve._problem.layout import Layout
@@ -134,14 +139,10 @@ def _answer(solution: Solution) -> tuple[PyTree, ...]:
     return solution._value, solution.fun, solution._aux, solution.multipliers
 
 
-def _floats(solution: Solution) -> list[Array]:
-    return list(filter(is_inexact, split_arrays(_answer(solution))[0]))
-
-
 def _tangents(one: Closure, change: Perturbation, *_: Any) -> list[Array]:
     """Those of the best solve alone, which is done again."""
     again = lambda *xs: dataclasses.replace(one, params=list(xs[:-1]))(xs[-1])
-    return change.push(lambda *xs: _floats(again(*xs)))
+    return change.push(lambda *xs: floats_in(_answer(again(*xs))))
 
 
 def best_of_starts(
@@ -188,8 +189,8 @@ def best_of_starts(
     usable = best.success | (best.result == RESULTS.nonlinear_max_steps_reached)
     rule = partial(_tangents, dataclasses.replace(one, params=[]))
     flags = usable, best.success, settings.throw
-    floats = iter(attach_derivative(rule, [*one.params, start], _floats(best), *flags))
-    arrays, rebuild = split_arrays(_answer(best))
-    answer = rebuild([next(floats) if is_inexact(x) else x for x in arrays])
+    inputs, floats = [*one.params, start], floats_in(_answer(best))
+    floats = attach_derivative(rule, inputs, floats, *flags)
+    answer = with_floats_in(_answer(best), floats)
     where = lambda solution: (*_answer(solution), solution.stats)
     return eqx.tree_at(where, best, (*answer, stats), is_leaf=lambda x: x is None)

@@ -17,7 +17,12 @@ from optsolve._api.multistart import best_of_starts
 from optsolve._api.unknowns import spread_over
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.adjoints import ImplicitAdjoint, RecursiveCheckpointAdjoint
-from optsolve._derivatives.attach import attach_derivative, independent_of, is_inexact
+from optsolve._derivatives.attach import (
+    attach_derivative,
+    floats_in,
+    independent_of,
+    with_floats_in,
+)
 from optsolve._derivatives.implicit import implicit_rule
 from optsolve._derivatives.plan import plan_for
 from optsolve._derivatives.unrolled import unrolled_rule
@@ -181,18 +186,17 @@ def _differentiable(
 ) -> Answer:
     """The answer, with the derivative that `settings.adjoint` gives it."""
     adjoint = settings.adjoint
-    floats = lambda answer: list(filter(is_inexact, jax.tree.leaves(answer)))
     if isinstance(adjoint, ImplicitAdjoint):
         plan = plan_for(problem, stages, adjoint.linear_solver, finished.factors)
         rule, inputs = implicit_rule(problem, plan, finished.at_kink, settings.throw)
     else:
         unrolled = context._replace(unrolled=max(adjoint.checkpoints or 16, 2))
-        rule, inputs = unrolled_rule(lambda: floats(run(unrolled).answer))
+        rule, inputs = unrolled_rule(lambda: floats_in(run(unrolled).answer))
     converged = finished.code == SUCCESS
     usable = converged | (finished.code == OUT_OF_STEPS) & all_finite(answer.value)
     flags = usable, converged, settings.throw
-    attached = iter(attach_derivative(rule, inputs, floats(answer), *flags))
-    return jax.tree.map(lambda x: next(attached) if is_inexact(x) else x, answer)
+    attached = attach_derivative(rule, inputs, floats_in(answer), *flags)
+    return with_floats_in(answer, attached)
 
 
 def _context(

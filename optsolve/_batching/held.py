@@ -21,7 +21,13 @@ from jaxtyping import Array, Int
 
 from optsolve._batching.scheduled import scheduled, scheduled_p
 from optsolve._jax.canonical import fingerprint
-from optsolve._jax.jaxprs import CONTROL_FLOW, evaluate, inner_jaxprs, rewrite
+from optsolve._jax.jaxprs import (
+    CONTROL_FLOW,
+    evaluate,
+    inner_jaxprs,
+    rewrite,
+    without_rule,
+)
 
 USERS = "optsolve_users"  # the `jax.named_scope` around the user's function
 _STATIC = "optsolve_static"
@@ -73,10 +79,7 @@ def _is_held(eqn: core.JaxprEqn) -> bool:
 
 def _without_rule(eqn: core.JaxprEqn) -> core.JaxprEqn:
     """Nothing differentiates a part, and a rule is a new object in each trace."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return eqn
-    params = {"call_jaxpr": eqn.params["call_jaxpr"]}
-    return eqn.replace(primitive=primitives.closed_call_p, params=params)
+    return without_rule(eqn) if eqn.primitive.name == "custom_jvp_call" else eqn
 
 
 def _cut(eqns: list[core.JaxprEqn]) -> Iterator[list[core.JaxprEqn]]:

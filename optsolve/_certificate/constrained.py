@@ -113,22 +113,18 @@ class ConstrainedMinimum(Examiner):
         epsilon, fall = self.problem.epsilon, candidate.first_objective - at.objective
         terms = dot(_force_terms(at, guess.hessian, guess.duals), jnp.abs(at.y))
         hidden = MANY_ROUNDINGS * epsilon * (terms + fall) + tiny(fall.dtype) / epsilon
-        flat = guess.is_flat | (
-            dot(at.y, matvec(guess.hessian, at.y)) < epsilon**0.5 * terms
-        )
+        curvature = dot(at.y, matvec(guess.hessian, at.y))
+        flat = guess.is_flat | (curvature < epsilon**0.5 * terms)
         return jnp.where(flat & (fall > 0), hidden, 0)
 
     def examine(
         self, candidate: Candidate, probe: Probe, memory: Any
     ) -> tuple[Findings, Any]:
-        at, guess, tolerance = (
-            candidate.here.data,
-            candidate.multipliers,
-            self.tolerance,
-        )
-        within_floor = jnp.abs(guess.step) <= tolerance.floor(
-            at.y, candidate.extent, at.coupling
-        )
+        at = candidate.here.data
+        guess = candidate.multipliers
+        tolerance = self.tolerance
+        floor = tolerance.floor(at.y, candidate.extent, at.coupling)
+        within_floor = jnp.abs(guess.step) <= floor
         error = tolerance.floor(jnp.zeros_like(at.y), candidate.extent, at.coupling)
         feasible = _is_feasible(at, guess.side, error, noise_share(self.problem))
         sound = feasible & guess.is_newton

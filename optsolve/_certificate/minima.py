@@ -217,21 +217,17 @@ class Minimum(Examiner):
     ) -> Findings:
         """Its `point` is the correction, in probes."""
         here, worst = candidate.here, largest(found.shares)
-        bracketed, saddle = (
-            (worst < _BRACKETED) & ~record.blind,
-            found.curves_down.any(),
-        )
+        bracketed = (worst < _BRACKETED) & ~record.blind
+        saddle = found.curves_down.any()
         noisy = self._is_flat(candidate, self.problem.projected(here.y, here.gradient))
         # Where the slope is smooth, a stall leaves a share near `sqrt(epsilon)`. An
         # outside solver may stop further off.
         jumps = (worst > self.problem.epsilon**0.25) & record.bent
         correction = found.error + found.remainder
-        spanned = record.filled >= jnp.minimum(
-            self._directions(candidate), _MOST_PROBES
-        )
+        needed = jnp.minimum(self._directions(candidate), _MOST_PROBES)
         return Findings(
             correction,
-            done=record.blind | saddle | spanned,
+            done=record.blind | saddle | (record.filled >= needed),
             accurate=bracketed & (self._error(candidate, correction * reach) <= 1),
             at_floor=bracketed & (largest(correction) <= 2) | noisy,
             improvable=saddle,
@@ -251,9 +247,8 @@ class Minimum(Examiner):
         """Off a saddle; or by the correction, as far as a local model is trusted."""
         reach = self._reach(candidate)
         escape = _ESCAPE * vecmat(found.curves_down.astype(reach.dtype), steps)
-        stretch = 2 * largest(
-            correction * reach / self.tolerance.sizes(candidate.extent)
-        )
+        sizes = self.tolerance.sizes(candidate.extent)
+        stretch = 2 * largest(correction * reach / sizes)
         return jnp.where(
             found.curves_down.any(), escape, correction / jnp.maximum(stretch, 1)
         )

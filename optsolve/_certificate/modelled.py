@@ -76,9 +76,8 @@ class ModelledMinimum(Minimum):
     ) -> Findings:
         findings = super()._findings(candidate, record, found, reach)
         right = largest((record.rows[2] - record.rows[0]).ravel()) <= _MODEL_MISS
-        enough = (record.filled == 1) & jnp.where(
-            candidate.stuck, findings.at_kink, right
-        )
+        conclusive = jnp.where(candidate.stuck, findings.at_kink, right)
+        enough = (record.filled == 1) & conclusive
         return findings._replace(done=findings.done | enough)
 
     def _of_a_fit(

@@ -134,13 +134,11 @@ class Root(Examiner):
         reached = holds & self._is_reachable(candidate, changes)
         # The only test where the Jacobian is singular, as when a quantity is conserved.
         rounding = FEW_ROUNDINGS * self.problem.spacing(here.y)
-        at_floor = reached & short.all() | holds & self._is_within(
-            candidate, changes, rounding
-        )
+        at_floor = reached & short.all()
+        at_floor |= holds & self._is_within(candidate, changes, rounding)
         accurate = reached & (self.tolerance.error(newton, here.y) <= 1)
-        enough = jnp.where(candidate.stuck, at_floor, holds) | (
-            probe.count >= _MOST_PROBES
-        )
+        enough = jnp.where(candidate.stuck, at_floor, holds)
+        enough |= probe.count >= _MOST_PROBES
         findings = Findings(
             self._next_probe(candidate, probe, newton, short, floor),
             done=(probe.count > 0) & enough,

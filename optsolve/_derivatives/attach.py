@@ -5,6 +5,7 @@ from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +79,20 @@ class Perturbation(NamedTuple):
 
 def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, np.inexact)
+
+
+def _is_float_array(x: Any) -> bool:
+    return eqx.is_array(x) and is_inexact(x)
+
+
+def floats_in(tree: Any) -> list[Array]:
+    """The leaves that can have a derivative."""
+    return list(filter(_is_float_array, jax.tree.leaves(tree)))
+
+
+def with_floats_in(tree: Any, floats: list[Array]) -> Any:
+    rest = iter(floats)
+    return jax.tree.map(lambda x: next(rest) if _is_float_array(x) else x, tree)
 
 
 # From the inputs and the outputs, and whether the solve converged, to output tangents.

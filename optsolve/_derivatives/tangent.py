@@ -260,7 +260,7 @@ def by_condition(
         return mask(free, x) if plan.on_gradient else jnp.pad(x, (0, len(y)))
 
     solver = choose_solver(operator, plan.solver)
-    options = problem.krylov_options(solver, y) if plan.form == "free" else {}
+    options = problem.krylov_options(y) if plan.form == "free" else {}
     if plan.factors is None:
         system = System(operator, solver, options).factorised()
     else:

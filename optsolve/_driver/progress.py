@@ -101,9 +101,8 @@ class Progress(NamedTuple):
         return _STEPS_PER_PATIENCE * (self.idle - patience + 1) > jnp.maximum(steps, 0)
 
     def overflows(self, here: Local) -> Flag:
-        return overflows_soon(largest(self.extent)) | overflows_soon(
-            jnp.minimum(here.merit, 0)
-        )
+        far_out = overflows_soon(largest(self.extent))
+        return far_out | overflows_soon(jnp.minimum(here.merit, 0))
 
     def still_falls(self, objective: Scalar) -> Flag:
         """Whether the last long step was as steep as those before, unlike on the way

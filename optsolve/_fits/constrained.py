@@ -38,9 +38,8 @@ def _null_space(
     )
     # The choice of pivots has no derivative. The inverse that it leads to does.
     rows = scales.rows[:, None] * normals * scales.columns[None]
-    inverse = jnp.linalg.inv(
-        jnp.where(basis.active[:, None], basis.take(rows), identity)
-    ).T
+    square = jnp.where(basis.active[:, None], basis.take(rows), identity)
+    inverse = jnp.linalg.inv(square).T
     directions = inverse * scales.columns[None] / scales.columns[:, None]
     return jnp.where(basis.active[:, None], 0, directions)
 

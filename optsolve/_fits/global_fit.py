@@ -196,10 +196,8 @@ def _profile(
     *rest: Any,
 ) -> Profile:
     (own, level), noise, size = rest, found.noise, stated.sharing.shared.size
-    (problem, y), dof = (
-        at_solution(stated.statement, solution),
-        found.observations - found.rank,
-    )
+    problem, y = at_solution(stated.statement, solution)
+    dof = found.observations - found.rank
     costs, target = lambda x: -x.aux.terms, critical_value(level, None, y.dtype)
     if isinstance(noise, NormalNoise):
         costs = partial(normal_costs, noise, solution, dof)

@@ -110,8 +110,7 @@ def group(
         )
     place = np.arange(longest)[None]
     starts = (np.cumsum(sizes) - sizes)[:, None]
-    rows = np.argsort(groups, kind="stable")[
-        starts + np.minimum(place, sizes[:, None] - 1)
-    ]
+    order = np.argsort(groups, kind="stable")
+    rows = order[starts + np.minimum(place, sizes[:, None] - 1)]
     padded = {name: _numbers_if_possible(x)[rows] for name, x in columns.items()}
     return np.asarray(keys[first]), padded, place < sizes[:, None]

@@ -150,7 +150,7 @@ def moments(data: Data, params: PyTree) -> tuple[Observed, Flat, Flat]:
 
 
 class Scores(NamedTuple):
-    """The auxiliary output of `normal_cost`."""
+    """The auxiliary output of `scored`."""
 
     working: Array  # the residuals of `Scoring`
     level: Scalar | None

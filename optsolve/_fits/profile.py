@@ -151,7 +151,7 @@ def profile_of(
         hidden = course.noise > _HIDDEN * target**2
         course = course._replace(noise=course.noise + 8 * rounding)
         cases = {
-            Ending.LOST: ~minimum.success | (hidden),
+            Ending.LOST: ~minimum.success | hidden,
             Ending.NO_LIMIT: (course.room <= 0) | jnp.isinf(target),
             Ending.FOUND: unresolved | (row[index] == 0),
         }

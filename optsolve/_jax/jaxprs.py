@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend import core
+from jax.extend.core import primitives
 from jax.interpreters import partial_eval as pe
 
 # Their jaxprs run as ordinary programs. Those of any other primitive, such as a
@@ -40,6 +41,17 @@ def evaluate(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:
     outputs = eval_jaxpr(closed.jaxpr, closed.consts, *args)
     # A literal comes back as a Python number.
     return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+
+
+def as_call(eqn: core.JaxprEqn, body: core.ClosedJaxpr, **more: Any) -> core.JaxprEqn:
+    """`eqn`, with a plain call of `body` in place of its operation."""
+    call = primitives.closed_call_p
+    return eqn.replace(primitive=call, params={"call_jaxpr": body}, **more)
+
+
+def without_rule(custom: core.JaxprEqn) -> core.JaxprEqn:
+    """A `custom_jvp` or `custom_vjp`, as a call of its own function."""
+    return as_call(custom, custom.params["call_jaxpr"])
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:

@@ -16,11 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.core import primitives
 from jax.ref import AbstractRef
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, marked_equations, rewrite
+from optsolve._jax.jaxprs import (
+    CONTROL_FLOW,
+    all_equations,
+    marked_equations,
+    rewrite,
+    without_rule,
+)
 
 
 class Modes(NamedTuple):
@@ -125,15 +130,10 @@ def _checkpointed_loop_sources() -> set[Any]:
     return set().union(*map(_loop_sources, calls))
 
 
-def _without_rule(custom_vjp: core.JaxprEqn) -> core.JaxprEqn:
-    params = {"call_jaxpr": custom_vjp.params["call_jaxpr"]}
-    return custom_vjp.replace(primitive=primitives.closed_call_p, params=params)
-
-
 def _unwrap(eqn: core.JaxprEqn) -> core.JaxprEqn:
     sources = eqn.primitive.name == "custom_vjp_call" and _loop_sources(eqn)
     checkpointed = sources and sources & _checkpointed_loop_sources()
-    return _without_rule(eqn) if checkpointed else eqn
+    return without_rule(eqn) if checkpointed else eqn
 
 
 def without_backsolve(closure: Closure) -> Closure:
@@ -146,7 +146,7 @@ def without_backsolve(closure: Closure) -> Closure:
         loops = [each for each in inside if each.primitive.name == "while"]
         stacks = (loop.source_info.traceback for loop in loops)
         callers = {x.function_name for stack in stacks if stack for x in stack.frames}
-        return _without_rule(eqn) if "_loop_backsolve" in callers else eqn
+        return without_rule(eqn) if "_loop_backsolve" in callers else eqn
 
     return dataclasses.replace(closure, jaxpr=rewrite(closure.jaxpr, replace))
 

@@ -22,11 +22,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.extend.core import primitives
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from optsolve._jax.jaxprs import CONTROL_FLOW, rewrite
+from optsolve._jax.jaxprs import CONTROL_FLOW, as_call, rewrite
 from optsolve._jax.manual_axes import vary_together
 
 # What the first operand of a product is. The second is always a slope.
@@ -113,7 +112,7 @@ def _is_real(eqn: Any) -> bool:
 def _replaced(eqn: Any) -> core.JaxprEqn:
     apply = lambda *xs: _RULES[eqn.primitive](*jnp.broadcast_arrays(*xs))
     call = jax.make_jaxpr(apply)(*(v.aval for v in eqn.invars))
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": call})
+    return as_call(eqn, call)
 
 
 def _rewrite_powers(jaxpr: core.Jaxpr) -> core.Jaxpr:

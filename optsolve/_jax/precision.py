@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.core import primitives
 from jaxtyping import Array
 
-from optsolve._jax.jaxprs import CONTROL_FLOW, marked_equations, rewrite
+from optsolve._jax.jaxprs import CONTROL_FLOW, as_call, marked_equations, rewrite
 
 _GROWS = {lax.mul_p, lax.integer_pow_p, lax.square_p}
 _FOLLOWED = _GROWS | {lax.add_p, lax.sub_p, lax.neg_p, lax.broadcast_in_dim_p}
@@ -59,10 +58,7 @@ def _widened(cast: Any, chain: list[Any]) -> core.JaxprEqn:
         return jnp.where(jnp.abs(wide) > float(most), wide, floats[0])
 
     call = jax.make_jaxpr(widened)(*(v.aval for v in inputs))
-    params = {"call_jaxpr": call}
-    return cast.replace(
-        primitive=primitives.closed_call_p, params=params, invars=inputs
-    )
+    return as_call(cast, call, invars=inputs)
 
 
 def _without_wraps(jaxpr: core.Jaxpr) -> core.Jaxpr:

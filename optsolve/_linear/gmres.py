@@ -13,7 +13,7 @@ from jaxtyping import Array, Inexact, Int
 
 from optsolve._batching.control import any_lane, while_loop
 from optsolve._linear.iterative import Cycle, Equations, Values, inner, length
-from optsolve._linear.vectors import Flag, Scalar, count, divide, epsilon, matvec
+from optsolve._linear.vectors import Flag, Scalar, count, divide, entry, epsilon, matvec
 
 # A cycle that only confirms an answer must still find most of the error that is left.
 _LEAST_GAIN = 0.1
@@ -31,10 +31,6 @@ class _Arnoldi(NamedTuple):
     going: Flag
 
 
-def _row(rows: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(rows, index, keepdims=False)
-
-
 def _with_row(rows: Array, row: Array, index: Array) -> Array:
     return lax.dynamic_update_index_in_dim(rows, row, index, 0)
 
@@ -49,8 +45,8 @@ def _orthogonalise(basis: Array, size: Array, vector: Values) -> tuple[Values, A
 
     def project_out(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         vector, weights = carry
-        weight = inner(_row(basis, k), vector)
-        return vector - weight * _row(basis, k), _with_row(weights, weight, k)
+        weight = inner(entry(basis, k), vector)
+        return vector - weight * entry(basis, k), _with_row(weights, weight, k)
 
     weights = _per_lane(jnp.zeros(len(basis) + 1, vector.dtype), vector)
     return lax.fori_loop(count(), size, project_out, (vector, weights))
@@ -62,15 +58,13 @@ def _extend(equations: Equations, goal: Scalar, state: _Arnoldi) -> _Arnoldi:
     image = equations.multiply(equations.precondition(state.following))
     image, column = _orthogonalise(basis, k + 1, image)
     column, below = matvec(state.rotation, column), length(image)
-    diagonal = jnp.hypot(jnp.abs(_row(column, k)), below)
+    diagonal = jnp.hypot(jnp.abs(entry(column, k)), below)
     # If the image lies among the earlier ones, the operator is singular on this space.
     taken = state.going & ~(diagonal <= epsilon(dtype) * length(column))
     # The Givens rotation that clears the entry below the diagonal.
-    cos, sin = (
-        _row(column, k) / diagonal.astype(dtype),
-        (below / diagonal).astype(dtype),
-    )
-    upper, lower = _row(state.rotation, k), _row(state.rotation, k + 1)
+    cos = entry(column, k) / diagonal.astype(dtype)
+    sin = (below / diagonal).astype(dtype)
+    upper, lower = entry(state.rotation, k), entry(state.rotation, k + 1)
     rotation = _with_row(state.rotation, cos.conj() * upper + sin * lower, k)
     rotation = _with_row(rotation, cos * lower - sin * upper, k + 1)
     left = jnp.where(taken, state.left * sin.real, state.left)
@@ -91,9 +85,9 @@ def _combination(state: _Arnoldi) -> Values:
 
     def add(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (total, rest), k = carry, state.size - 1 - done
-        column = _row(state.columns, k)
-        weight = divide(_row(rest, k), _row(column, k))
-        term = jnp.where(weight == 0, 0, weight * _row(state.basis, k))
+        column = entry(state.columns, k)
+        weight = divide(entry(rest, k), entry(column, k))
+        term = jnp.where(weight == 0, 0, weight * entry(state.basis, k))
         return total + term, rest - weight * column
 
     start = jnp.zeros_like(state.following), state.rotation[:, 0]

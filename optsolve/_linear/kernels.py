@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear import unrolled
 from optsolve._linear.unrolled import TINY
-from optsolve._linear.vectors import matvec
+from optsolve._linear.vectors import entry, matvec
 from optsolve._xla import once, rolled
 
 SMALL = 10
@@ -38,10 +38,6 @@ def _sweep(
     return lax.scan(step, start, columns, reverse=reverse)
 
 
-def _entry(x: Array, k: Array, axis: int = 0) -> Array:
-    return lax.dynamic_index_in_dim(x, k, axis, keepdims=False)
-
-
 def _indices(size: int) -> Array:
     return lax.iota(np.uint32, size)
 
@@ -60,9 +56,9 @@ def lu(matrix: Inexact[Array, "n n"]) -> tuple[Inexact[Array, "n n"], Int[Array,
 
     def eliminate(carry: tuple[Array, Array], k: Array) -> Any:
         (columns, waiting), index = carry, _indices(size)
-        column = once(_entry(columns, k))
+        column = once(entry(columns, k))
         chosen = once(lax.argmax(jnp.where(waiting, jnp.abs(column), -1), 0, np.uint32))
-        row, pivot = once(_entry(columns, chosen, 1)), _entry(column, chosen)
+        row, pivot = once(entry(columns, chosen, 1)), entry(column, chosen)
         waiting = rolled(waiting & (index != chosen), k)
         inverse = 1 / jnp.where(pivot == 0, 1, pivot)
         ratio = once(rolled(jnp.where(waiting, column * inverse, 0), k))
@@ -90,8 +86,8 @@ def cholesky(matrix: Inexact[Array, "n n"]) -> Inexact[Array, "n n"]:
     index = _indices(len(matrix))
 
     def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
-        row = jnp.where(index >= k, _entry(rest, k), 0)
-        row = row / jnp.sqrt(_entry(row, k).real).astype(row.dtype)
+        row = jnp.where(index >= k, entry(rest, k), 0)
+        row = row / jnp.sqrt(entry(row, k).real).astype(row.dtype)
         return rest - row.conj()[:, None] * row[None], row
 
     return _sweep(eliminate, matrix, len(matrix))[1]
@@ -125,9 +121,9 @@ def gram_schmidt(
         return jnp.stack(units), jnp.stack(rows)
 
     def project_out(rest: Array, k: Array) -> Any:
-        column = once(_entry(rest, k))
+        column = once(entry(rest, k))
         products = matvec(rest, column.conj())
-        inverse = inverse_length(_entry(products, k))
+        inverse = inverse_length(entry(products, k))
         row, unit = jnp.where(index >= k, products, 0) * inverse, column * inverse
         return _less_outer(rest, row, unit), (unit, row)
 
@@ -140,7 +136,7 @@ def apply_basis(
     """`Q^H vector`, a column at a time: stable although `Q` loses orthogonality."""
 
     def project_out(rest: Array, k: Array) -> tuple[Array, Array]:
-        unit = _entry(basis, k)
+        unit = entry(basis, k)
         weight = (unit.conj() * rest).sum()
         return rest - weight * unit, weight
 
@@ -153,8 +149,8 @@ def combine_basis(
     """The transpose of `apply_basis`."""
 
     def add(total: Array, k: Array) -> tuple[Array, None]:
-        unit = _entry(basis, k)
-        return total + (_entry(weights, k) - (unit * total).sum()) * unit.conj(), None
+        unit = entry(basis, k)
+        return total + (entry(weights, k) - (unit * total).sum()) * unit.conj(), None
 
     start = jnp.zeros(basis.shape[1], weights.dtype)
     return _sweep(add, start, len(basis), (basis, weights), reverse=True)[0]
@@ -202,8 +198,8 @@ def substitute(
         )
 
     def eliminate(rest: Array, k: Array) -> tuple[Array, None]:
-        column = _entry(matrix, k, 0 if transposed else 1)
-        x = _entry(rest, k) if unit else _entry(rest, k) / _entry(column, k)
+        column = entry(matrix, k, 0 if transposed else 1)
+        x = entry(rest, k) if unit else entry(rest, k) / entry(column, k)
         later = index > k if forward else index < k
         rest = jnp.where(later, rest - x * column, rest)
         return (rest if unit else jnp.where(index == k, x, rest)), None
@@ -241,9 +237,9 @@ def ridge(
     index = _indices(size + 1)
 
     def project_out(rest: Array, k: Array) -> tuple[Array, None]:
-        column = _entry(rest, k)
+        column = entry(rest, k)
         products = matvec(rest, column)
-        shares = jnp.where(index > k, products / _entry(products, k), 0)
+        shares = jnp.where(index > k, products / entry(products, k), 0)
         return rest - shares[:, None] * column[None], None
 
     # The bottom block records what Gram-Schmidt does to each column. So it ends with

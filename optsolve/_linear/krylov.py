@@ -178,10 +178,6 @@ def handles_rectangles(solver: Any) -> bool:
     return isinstance(solver, lx.LSMR | lx.Normal)
 
 
-def options_for(solver: Any, preconditioner: Any) -> dict[str, Any]:
-    return {} if preconditioner is None else {"preconditioner": preconditioner}
-
-
 def loosened(solver: Any, tolerance: Any) -> lx.AbstractLinearSolver:
     """`solver`, stopping at a relative residual of `tolerance` if that comes sooner."""
     if isinstance(solver, lx.Normal):

@@ -208,9 +208,8 @@ def _lane_jvp(
             d_rhs -= multiply(along_null)
     assert d_rhs is not None
     dx = inverse(d_rhs) if along_null is None else inverse(d_rhs) + along_null
-    return solved, invalidate(
-        dx, ~ok, tangents, _TANGENT_FAILED if plan.throw else None
-    )
+    dx = invalidate(dx, ~ok, tangents, _TANGENT_FAILED if plan.throw else None)
+    return solved, dx
 
 
 def _live(plan: _Plan, args: Sequence[Any], tangents: Sequence[Any]) -> list[bool]:

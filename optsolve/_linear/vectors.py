@@ -102,6 +102,11 @@ def mask(free: Bool[Array, " n"] | None, x: Vector) -> Vector:
     return x if free is None else jnp.where(free, x, 0)
 
 
+def entry(x: Array, index: Array, axis: int = 0) -> Array:
+    """`x[index]`, for an index that is known to be in range."""
+    return lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
+
+
 def stack(parts: list[Array]) -> Array:
     """`jnp.stack`. That refuses to mix shared and batched under explicit sharding."""
     return jnp.concatenate([x[None] for x in parts])

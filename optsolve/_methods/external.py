@@ -108,6 +108,5 @@ class _OnHost(Method):
         there = turn.there
         ending = jnp.where(there.finite, STUCK, to_code(RESULTS.external_unverified))
         ending = jnp.where(state, ending, to_code(RESULTS.external_error))
-        return Proposal(
-            there.y, state & there.finite, there.merit, ending=ending
-        ), state
+        accepted = state & there.finite
+        return Proposal(there.y, accepted, there.merit, ending=ending), state

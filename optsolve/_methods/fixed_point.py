@@ -75,10 +75,8 @@ class Anderson(AbstractSolver):
 
     def init(self, y: Vector) -> _Differences:
         depth = min(self.history_length, len(y))
-        rows, gram = (
-            jnp.zeros((depth, len(y)), y.dtype),
-            jnp.zeros((depth, depth), y.dtype),
-        )
+        rows = jnp.zeros((depth, len(y)), y.dtype)
+        gram = jnp.zeros((depth, depth), y.dtype)
         return _Differences(rows, rows, gram, y, y, jnp.asarray(False))
 
     def step(self, point: Point, state: _Differences) -> tuple[Vector, _Differences]:
@@ -93,9 +91,8 @@ class Anderson(AbstractSolver):
         older = jnp.concatenate([products[1:, None], state.gram[:-1, :-1]], axis=1)
         gram = jnp.concatenate([products[None], older])
         # The Gram matrix has a unit diagonal, so this ridge is relative to it.
-        ridged = gram + epsilon(gram.dtype) ** (2 / 3) * jnp.eye(
-            len(gram), dtype=gram.dtype
-        )
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        ridged = gram + epsilon(gram.dtype) ** (2 / 3) * identity
         factors = CholeskyFactors.of(lax.stop_gradient(ridged))
         operator = lx.MatrixLinearOperator(ridged)
         weights = solve_factorised(operator, factors, matvec(residuals, residual))

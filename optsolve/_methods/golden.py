@@ -27,15 +27,13 @@ class _SectionState(NamedTuple):
 def _narrowed(
     state: _SectionState, at: Scalar, value: Scalar
 ) -> tuple[_SectionState, Flag]:
-    better = (value < state.value) | state.last & (value == state.value) & (
-        value < jnp.inf
-    )
+    tied = state.last & (value == state.value) & (value < jnp.inf)
+    better = (value < state.value) | tied
     best, loser = select(better, (at, state.best), (state.best, at))
     left = jnp.where(loser < best, loser, state.left)
     right = jnp.where(loser > best, loser, state.right)
-    return _SectionState(
-        left, best, right, jnp.minimum(value, state.value), state.last
-    ), better
+    least = jnp.minimum(value, state.value)
+    return _SectionState(left, best, right, least, state.last), better
 
 
 class GoldenSearch(Method):
@@ -60,13 +58,10 @@ class GoldenSearch(Method):
 
     def start(self, context: Context) -> tuple[Vector, _SectionState]:
         lower, upper = bracket_of(self, context)
-        first, unknown = (
-            lower + _SECTION * (upper - lower),
-            jnp.full_like(lower, jnp.inf),
-        )
-        return first[None], _SectionState(
-            lower, first, upper, unknown, jnp.asarray(False)
-        )
+        first = lower + _SECTION * (upper - lower)
+        unknown = jnp.full_like(lower, jnp.inf)
+        state = _SectionState(lower, first, upper, unknown, jnp.asarray(False))
+        return first[None], state
 
     def step(
         self, context: Context, turn: Turn, state: _SectionState

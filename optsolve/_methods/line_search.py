@@ -25,10 +25,8 @@ class Search(NamedTuple):
     @classmethod
     def begin(cls, slope: Scalar) -> "Search":
         zero = jnp.zeros_like(slope)
-        low, high = (
-            stack([zero, zero, slope]),
-            stack([zero + jnp.inf, zero, zero]),
-        )
+        low = stack([zero, zero, slope])
+        high = stack([zero + jnp.inf, zero, zero])
         return cls(zero + 1, slope, low, high, count())
 
 

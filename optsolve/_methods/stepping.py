@@ -103,10 +103,8 @@ class _Stepping(Method):
         return self.kind in ("root", "least_squares")
 
     def _first_state(self, y: Vector) -> _SteppingState:
-        zero, own = (
-            jnp.zeros((), y.dtype),
-            jax.tree.map(jnp.asarray, self.solver.init(y)),
-        )
+        zero = jnp.zeros((), y.dtype)
+        own = jax.tree.map(jnp.asarray, self.solver.init(y))
         return _SteppingState(own, y, jnp.zeros_like(y), zero, zero + jnp.inf)
 
     def start(self, context: Context) -> tuple[Vector, _SteppingState]:
@@ -156,9 +154,8 @@ class _Stepping(Method):
         problem, there, condition = context.problem, turn.there, turn.seen.value
         if there.gradient is not None:
             condition = problem.projected(there.y, there.gradient)
-            state = select(
-                turn.fresh, self._first_state(there.y), state
-            )  # off a saddle
+            # A fresh start leads off a saddle.
+            state = select(turn.fresh, self._first_state(there.y), state)
         trial, own = self._proposed(problem, turn, state)
         error, gain = self._estimate(context, there.y, condition, state)
         # Between merits that differ only by rounding, the error decides.

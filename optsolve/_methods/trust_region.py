@@ -70,9 +70,8 @@ def is_polished(context: Context, turn: Turn) -> Flag:
     tolerance, there = context.tolerance, turn.there
     rtol = jnp.asarray(tolerance.rtol, there.y.dtype).max()
     error = tolerance.error(there.newton, there.y) * rtol
-    return (error <= FEW_ROUNDINGS * context.problem.epsilon**0.5) & is_closer(
-        context, turn
-    )
+    last_half = error <= FEW_ROUNDINGS * context.problem.epsilon**0.5
+    return last_half & is_closer(context, turn)
 
 
 def _is_recovering(turn: Turn) -> Flag:

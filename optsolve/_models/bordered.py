@@ -176,8 +176,6 @@ class BorderedModel(Quadratic):
         shared = stacked(factor.shared, blocks.split(units / scale)[1])
         factor = _Factor.of(own.swapaxes(1, 2), shared, blocks.own, 0.0)
         parts = factor.step()
-        step, turned = (
-            blocks.join(*parts),
-            blocks.join(*factor.solve_transposed(*parts)),
-        )
+        step = blocks.join(*parts)
+        turned = blocks.join(*factor.solve_transposed(*parts))
         return step * (-here.merit / scale), dot(turned, turned) / dot(step, step)

@@ -1,7 +1,7 @@
 """The quadratic model of an objective, from its exact Hessian."""
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,7 +27,7 @@ from optsolve._linear.vectors import (
 from optsolve._models.model import (
     Derivative,
     Local,
-    Quadratic,
+    OfObjective,
     Slope,
     finite_or_worst,
     without_zeros,
@@ -78,18 +78,13 @@ def _curvatures(data: _Scaled, epsilon: float) -> tuple[Vector, Vector]:
     """
     hessian, vectors = lax.stop_gradient(data.hessian), data.vectors
     quotients = lambda h, v: (v * matmul(h, v)).sum(0)
-    sizes = quotients(jnp.abs(hessian), jnp.abs(vectors)) + epsilon * largest(
-        data.values
-    )
+    sizes = quotients(jnp.abs(hessian), jnp.abs(vectors))
+    sizes += epsilon * largest(data.values)
     rounding = FEW_ROUNDINGS * epsilon * len(vectors) * sizes
     return quotients(hessian, vectors), rounding + tiny(sizes.dtype)
 
 
-class HessianModel(Quadratic):
-    """Decreases are in the objective's units."""
-
-    of_residuals: ClassVar[bool] = False
-
+class HessianModel(OfObjective):
     @property
     def derivative(self) -> Derivative:
         return "gradient"
@@ -185,15 +180,6 @@ class HessianModel(Quadratic):
         data = here.data._replace(gradient=gradient / here.data.scale)
         return self._step(data, 0, divide(1, jnp.abs(data.values))) / data.scale
 
-    def weight(self, here: Local) -> Any:
-        return 1
-
-    def decrease(self, here: Local, merit: Scalar) -> Scalar:
-        return here.merit - merit
-
-    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
-        return -dot(at.gradient, step)
-
     def image(self, here: Local, step: Vector) -> Vector:
         return matvec(here.data.hessian, here.data.scale * step)
 
@@ -236,14 +222,11 @@ class LikelihoodModel(OfLikelihood, HessianModel):
         """The Hessian is no better than the solves inside an evaluation."""
         epsilon = self.problem.epsilon
         values = jnp.maximum(jnp.abs(data.values), epsilon ** (2 / 3))
-        step, saddle = (
-            self._step(data, 0, 1 / values),
-            data.values[0] < -(epsilon ** (1 / 3)),
-        )
+        step = self._step(data, 0, 1 / values)
+        saddle = data.values[0] < -(epsilon ** (1 / 3))
         decrease = jnp.abs(dot(data.gradient, step)) / 2
-        return jnp.where(saddle, jnp.inf, step / data.scale), jnp.where(
-            saddle, jnp.inf, decrease
-        )
+        newton = jnp.where(saddle, jnp.inf, step / data.scale)
+        return newton, jnp.where(saddle, jnp.inf, decrease)
 
     def jump(self, noise: Scalar) -> Scalar:
         return noise + _LAPLACE_JUMP

@@ -90,7 +90,7 @@ class MatrixFreeModel(InexactModel):
             tags = lx.positive_semidefinite_tag
         operator = function_operator(lambda v: unit * multiply(v), here.y, tags)
         solver = loosened(solver, here.data.forcing)
-        system = System(operator, solver, self.problem.krylov_options(solver, here.y))
+        system = System(operator, solver, self.problem.krylov_options(here.y))
         return solve(system.factorised(), size * vector).value * (unit / size)
 
     def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
@@ -101,10 +101,8 @@ class MatrixFreeModel(InexactModel):
         return self.problem.jacobian_operator(here.y).mv(step)
 
     def damped_step(self, here: Local, weights: Vector) -> Vector:
-        free, weights = (
-            self.problem.free(here.y, here.gradient),
-            lax.stop_gradient(weights),
-        )
+        free = self.problem.free(here.y, here.gradient)
+        weights = lax.stop_gradient(weights)
         push = self.problem.jacobian_operator(here.y).mv
         if isinstance(self.solver, lx.LSMR):
             stacked = lambda v: jnp.concatenate([push(mask(free, v)), weights * v])

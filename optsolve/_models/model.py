@@ -218,9 +218,8 @@ class Quadratic(Model):
         if not self.problem.seeks_zero:  # as in Moré (1978), section 6
             least = jnp.where(fresh, 0, before)
             if (box := self.problem.box) is not None:
-                wanted = here.merit * jnp.sqrt(
-                    here.decrement + 1 / _degrees(self.problem)
-                )
+                share = here.decrement + 1 / _degrees(self.problem)
+                wanted = here.merit * jnp.sqrt(share)
                 bounded = jnp.fmax(
                     _REMEMBERED * least, wanted / (_OF_WIDTH * box.widths)
                 )
@@ -266,6 +265,21 @@ class Quadratic(Model):
         if not isinstance(operator, lx.AbstractLinearOperator):
             operator = lx.MatrixLinearOperator(operator)
         return solve_factorised(operator, factors, vector, transposed)
+
+
+class OfObjective(Quadratic):
+    """A model whose `merit` is the objective, in whose units decreases are."""
+
+    of_residuals: ClassVar[bool] = False
+
+    def weight(self, here: Local) -> Any:
+        return 1
+
+    def decrease(self, here: Local, merit: Scalar) -> Scalar:
+        return here.merit - merit
+
+    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
+        return -dot(at.gradient, step)
 
 
 def unit_residual(seen: Evaluation, merit: Scalar) -> Float[Array, " m"]:

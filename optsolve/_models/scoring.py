@@ -6,13 +6,20 @@ are those of a least-squares model, with first derivatives only and no normal eq
 """
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from optsolve._linear.vectors import MANY_ROUNDINGS, Flag, Scalar, Vector, dot
-from optsolve._models.model import Derivative, Local, Quadratic, Slope, finite_or_worst
+from optsolve._models.model import (
+    Derivative,
+    Local,
+    OfObjective,
+    Quadratic,
+    Slope,
+    finite_or_worst,
+)
 from optsolve._problem.differences import Curvature
 from optsolve._problem.optimality import LeastSquares
 from optsolve._problem.problem import Evaluation, Problem
@@ -23,19 +30,8 @@ from optsolve._problem.tolerance import Tolerance
 _WITHIN_ERRORS = 0.5
 
 
-class OfLikelihood(Quadratic):
+class OfLikelihood(OfObjective):
     """A model whose `merit` is minus a log likelihood, and so has natural units."""
-
-    of_residuals: ClassVar[bool] = False
-
-    def weight(self, here: Local) -> Any:
-        return 1
-
-    def decrease(self, here: Local, merit: Scalar) -> Scalar:
-        return here.merit - merit
-
-    def slope(self, at: Local, step: Vector, base: Local) -> Scalar:
-        return -dot(at.gradient, step)
 
     def in_errors(self, decrease: Scalar) -> Any:
         return jnp.sqrt(2 * jnp.maximum(decrease, 0))

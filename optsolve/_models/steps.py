@@ -35,10 +35,8 @@ def _scaled_gradient(model: Quadratic, here: Local, region: Region) -> Vector:
 def dogleg(model: Quadratic, here: Local, region: Region) -> Vector:
     """Powell's (1970) path: downhill to the Cauchy point, then to the Newton point."""
     # A lane that has finished still gets here, and must not form a NaN derivative.
-    radius, scale = (
-        jnp.where(jnp.isfinite(region.radius), region.radius, 0),
-        region.scale,
-    )
+    radius = jnp.where(jnp.isfinite(region.radius), region.radius, 0)
+    scale = region.scale
     unit = divide(radius, here.merit)
     # In units of `|r|` and of the radius, the cost is least along the gradient at
     # `|gradient|^2 / |J gradient|^2` times it.

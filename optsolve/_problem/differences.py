@@ -208,9 +208,8 @@ def hessian_by_differences(
     One of the `rounds` gives a Hessian that will do for a step. None gives zeros.
     """
     centre, stencil, jacobians = _sampled(function, y, box, 2, rounds)
-    rows = jnp.where(rounds > 1, _along_axes(stencil, jacobians)[0], stencil.rough)[
-        :, 0
-    ]
+    fine = _along_axes(stencil, jacobians)[0]
+    rows = jnp.where(rounds > 1, fine, stencil.rough)[:, 0]
     known, rows = jnp.isfinite(rows).all(1), jnp.where(jnp.isfinite(rows), rows, 0)
     # Each entry is found twice, and better along the axis that moves the function more.
     roots = jnp.sqrt(jnp.abs(lax.stop_gradient(jnp.diagonal(rows))))
@@ -220,9 +219,8 @@ def hessian_by_differences(
     gaps = divide(gaps, roots[:, None] * roots[None])
     error = jnp.where(share <= 0.5, gaps, 0).max(1)
     error = jnp.where(known & (error < _SMOOTH), error, _WORTHLESS)
-    return centre, Curvature(
-        stencil.jacobian[0], share * rows + (share * rows).T, error
-    )
+    hessian = share * rows + (share * rows).T
+    return centre, Curvature(stencil.jacobian[0], hessian, error)
 
 
 def cubic_by_differences(

@@ -86,17 +86,14 @@ def kkt_problem(
     def split(z: Vector) -> tuple[Vector, Rows]:
         if count <= size:
             return z[:size], z[size:]
-        return z[:size], jnp.zeros_like(duals).at[rows].set(
-            z[size:], unique_indices=True
-        )
+        places = jnp.zeros_like(duals).at[rows]
+        return z[:size], places.set(z[size:], unique_indices=True)
 
     def lagrangian(z: Vector) -> tuple[Array, list[Array]]:
         value, extras = problem.function(z[:size])
         gaps = constraints.gaps(constraints.function(z[:size])[0], side[:count])
-        return (problem.objective(value) + dot(z[size:], gaps[rows]))[None], [
-            value,
-            *extras,
-        ]
+        total = problem.objective(value) + dot(z[size:], gaps[rows])
+        return total[None], [value, *extras]
 
     z = jnp.append(y, duals[rows])
     layout = Layout.of(jax.ShapeDtypeStruct(z.shape, z.dtype))

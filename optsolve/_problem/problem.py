@@ -15,7 +15,7 @@ from optsolve._jax.closure import Closure
 from optsolve._jax.manual_axes import vary, varying_axes, zeros_of
 from optsolve._jax.modes import Modes, forward_variant, is_costly, supported_modes
 from optsolve._linear.direct import DENSE_LIMIT
-from optsolve._linear.krylov import function_operator, options_for
+from optsolve._linear.krylov import function_operator
 from optsolve._linear.sparse import SparseMatrix, is_sparse
 from optsolve._linear.structured.base import Structured
 from optsolve._linear.vectors import Vector, mask
@@ -346,6 +346,6 @@ class Problem(eqx.Module):
         pull = jax.vjp(lambda y: self.function(y)[0], vary(y, axes))[1]
         return lambda w: pull(vary(w, axes))[0]
 
-    def krylov_options(self, solver: Any, y: Vector) -> dict[str, Any]:
+    def krylov_options(self, y: Vector) -> dict[str, Any]:
         at = self.preconditioner
-        return options_for(solver, None if at is None else at(lax.stop_gradient(y)))
+        return {} if at is None else {"preconditioner": at(lax.stop_gradient(y))}

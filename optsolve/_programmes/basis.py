@@ -27,6 +27,7 @@ from optsolve._linear.vectors import (
     Vector,
     count,
     dot,
+    entry,
     epsilon,
     matmul,
     matvec,
@@ -49,10 +50,6 @@ def rounding(dtype: Any) -> float:
 def negligible(dtype: Any) -> float:
     """A share that may be the error of many updates, so is never divided by."""
     return epsilon(dtype) ** (2 / 3)
-
-
-def entry(x: Array, index: Index) -> Array:
-    return lax.dynamic_index_in_dim(x, index, keepdims=False)
 
 
 def one_hot(index: Index, size: int) -> Bool[Array, " size"]:

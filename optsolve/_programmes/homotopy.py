@@ -18,17 +18,12 @@ from optsolve._batching.control import when, while_loop
 from optsolve._linear.vectors import (
     Vector,
     bump,
+    entry,
     largest,
     matvec,
     probe,
 )
-from optsolve._programmes.basis import (
-    best,
-    entry,
-    negligible,
-    one_hot,
-    rounding,
-)
+from optsolve._programmes.basis import best, negligible, one_hot, rounding
 from optsolve._programmes.path import (
     OPTIMAL,
     Marks,

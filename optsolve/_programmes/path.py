@@ -117,10 +117,8 @@ def _target(
     """`before` holds the slopes and the gaps that the last correction started from."""
     basis, working, eps = path.basis, is_working(path.side), rounding(path.x.dtype)
     sizes, noise = _rounding_errors(program, path, spread)
-    level, closed = (
-        jnp.abs(before[0]) <= noise,
-        jnp.abs(before[1]) <= eps * basis.gather(sizes),
-    )
+    level = jnp.abs(before[0]) <= noise
+    closed = jnp.abs(before[1]) <= eps * basis.gather(sizes)
     return Target(
         jnp.where(working, path.duals, matvec(program.rows, path.x)),
         jnp.where(working, basis.scatter(noise, len(sizes)), eps * sizes),
@@ -147,6 +145,5 @@ def correct(program: Program, path: Path) -> tuple[Path, Target]:
         duals=once(path.duals - basis.scatter(slopes, len(rows))),
         extent=jnp.maximum(path.extent, spread),
     )
-    return path, once(
-        _target(program, path, slopes, spread + eps * path.extent, before)
-    )
+    target = _target(program, path, slopes, spread + eps * path.extent, before)
+    return path, once(target)

@@ -11,16 +11,9 @@ from optsolve._linear.vectors import (
     Flag,
     Scalar,
     dot,
-)
-from optsolve._programmes.basis import (
-    FLAT,
-    Index,
-    best,
     entry,
-    negligible,
-    one_hot,
-    rounding,
 )
+from optsolve._programmes.basis import FLAT, Index, best, negligible, one_hot, rounding
 from optsolve._programmes.path import (
     Path,
     Sides,

@@ -62,9 +62,8 @@ class Program(eqx.Module):
         that leaves the Hessian's null space only by its own rounding."""
         diagonal = self.diagonal
         most = largest(diagonal)
-        return diagonal + MANY_ROUNDINGS * epsilon(most.dtype) * jnp.where(
-            most > 0, most, 1
-        )
+        size = jnp.where(most > 0, most, 1)
+        return diagonal + MANY_ROUNDINGS * epsilon(most.dtype) * size
 
     def limits(self, side: Int[Array, " m"]) -> Rows:
         """The limit that each row is at or beyond, and zero for a row between them."""

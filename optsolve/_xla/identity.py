@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from optsolve._jax.closure import trace
-from optsolve._jax.jaxprs import evaluate
+from optsolve._jax.jaxprs import as_call, evaluate
 
 # Below this, the product is cheaper than looking for it.
 _SMALLEST = 8
@@ -32,10 +31,7 @@ def _without_product(eqn: core.JaxprEqn, identity: core.Var) -> core.JaxprEqn:
     # The identity's free axis comes last if it is the right operand, or else first.
     move = lambda x: jnp.moveaxis(x, summed[side][0], side - 1)
     moved = jax.make_jaxpr(move)(other.aval)
-    if moved.out_avals != [out]:
-        return eqn
-    call, params = primitives.closed_call_p, {"call_jaxpr": moved}
-    return eqn.replace(primitive=call, params=params, invars=[other])
+    return as_call(eqn, moved, invars=[other]) if moved.out_avals == [out] else eqn
 
 
 def at_identity(function: Callable[..., Any], identity: Float[Array, "n n"]) -> Any:

@@ -81,9 +81,8 @@ def _ending(state: _Path, closeness: _Closeness, y: Vector, stable: Flag) -> Arr
     """The certificate is asked only of an equilibrium that the dynamics would keep."""
     blocked = state.rejections >= _MOST_REJECTIONS
     soared = largest(y) > float(jnp.finfo(y.dtype).max) ** 0.3
-    poised = (closeness.within | closeness.rounded) & (
-        state.resting >= _STEPS_TO_ESCAPE
-    )
+    poised = closeness.within | closeness.rounded
+    poised &= state.resting >= _STEPS_TO_ESCAPE
     failure = outcome(
         (blocked & soared, RESULTS.nonlinear_divergence),
         (blocked, RESULTS.nonfinite),
@@ -180,6 +179,5 @@ class FollowDynamics(Method):
         )
         trial = jnp.where(state.error <= 1, trial, at.y)
         ending = _ending(state, closeness, at.y, growth == 0)
-        return Proposal(
-            trial, accepted, jnp.full_like(growth, jnp.inf), 0, ending
-        ), state
+        unknown = jnp.full_like(growth, jnp.inf)
+        return Proposal(trial, accepted, unknown, 0, ending), state

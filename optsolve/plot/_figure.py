@@ -27,10 +27,8 @@ def panels_for(
         return given[0].figure, given[:count]
     pyplot = require("matplotlib.pyplot", "plot", "`optsolve.plot`")
     columns = count if count < 4 else math.ceil(count**0.5)
-    rows, (width, height) = (
-        -(-count // columns),
-        (4.5, 3.3) if count < 3 else (2.8, 2.2),
-    )
+    rows = -(-count // columns)
+    width, height = (4.5, 3.3) if count < 3 else (2.8, 2.2)
     figure = pyplot.figure(
         figsize=(width * columns, height * rows), layout="constrained"
     )

@@ -23,9 +23,8 @@ def _draw(ax: "Axes", estimate: tuple, values: np.ndarray, roots: np.ndarray) ->
     value, stderr, lower, upper, target = estimate
     shown = np.isfinite(values) & (roots <= _HEADROOM * target)
     if stderr > 0:
-        shown &= (np.abs(values - value) <= _WIDEST * target * stderr) | (
-            roots >= target
-        )
+        near = np.abs(values - value) <= _WIDEST * target * stderr
+        shown &= near | (roots >= target)
     # The signed root is smooth through the estimate, and nearly straight.
     signed = np.append(np.copysign(roots, values - value)[shown], 0)
     points, first = np.unique(np.append(values[shown], value), return_index=True)

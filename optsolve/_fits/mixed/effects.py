@@ -190,10 +190,8 @@ def _effects_named(name: Any, names: dict[int, str]) -> list[int]:
 
 
 def with_blocks(random: Random, correlated: Any, unknowns: PyTree) -> Random:
-    names, slots = (
-        parameter_names(unknowns),
-        map(random.slot_of, range(len(random.places))),
-    )
+    names = parameter_names(unknowns)
+    slots = map(random.slot_of, range(len(random.places)))
     free = {
         effect: names[random.places[effect]]
         for effect, slot in enumerate(slots)

@@ -11,7 +11,12 @@ from jax import lax
 from jaxtyping import Array
 
 from optsolve._batching.containment import invalidate
-from optsolve._derivatives.attach import Perturbation, attach_derivative, is_inexact
+from optsolve._derivatives.attach import (
+    Perturbation,
+    attach_derivative,
+    floats_in,
+    with_floats_in,
+)
 from optsolve._driver.reporting import ProgressBar
 from optsolve._fits.covariance import Covariance, from_hessian
 from optsolve._fits.mixed.cohort import Cohort, Traced
@@ -81,15 +86,6 @@ def covariance_at(
     return from_hessian(total.hessian, total.gradient, theta, free, held)[0]
 
 
-def _floats(at: Expansion) -> list[Array]:
-    return list(filter(is_inexact, jax.tree.leaves(at)))
-
-
-def _with_floats(floats: list[Array], like: Expansion) -> Expansion:
-    rest = iter(floats)
-    return jax.tree.map(lambda x: next(rest) if is_inexact(x) else x, like)
-
-
 def _tangents(
     rebuild: Callable[[list[Any]], Likelihood],
     like: Expansion,
@@ -99,7 +95,7 @@ def _tangents(
     _: Any,
 ) -> list[Array]:
     """The implicit function theorem, for the modes and then for `theta`."""
-    here, at = rebuild(change.primals), _with_floats(outputs, like)
+    here, at = rebuild(change.primals), with_floats_in(like, outputs)
     subject = lambda x, row: Subject(x.cohort.study, x.population, row)
     respond = lambda row, u: mode_inverse(subject(here, row), u, at.theta)
     inverses = jax.vmap(respond)(here.cohort.rows, at.each.mode.u)
@@ -129,7 +125,7 @@ def _tangents(
     singular = ~inverse.identified[: here.population.random.size].all()
     error = _SINGULAR if throw else None
     d_theta = invalidate(d_theta, singular, change.tangents, error)
-    return change.plus(at.theta, d_theta).push(lambda *xs: _floats(evaluated(*xs)))
+    return change.plus(at.theta, d_theta).push(lambda *xs: floats_in(evaluated(*xs)))
 
 
 def estimate(
@@ -139,10 +135,8 @@ def estimate(
     throw: bool = False,
     progress: bool = False,
 ) -> Maximum:
-    held, (inputs, rebuild) = (
-        not isinstance(likelihood.cohort, Traced),
-        split_arrays(likelihood),
-    )
+    held = not isinstance(likelihood.cohort, Traced)
+    inputs, rebuild = split_arrays(likelihood)
     if not held:
         likelihood, start = rebuild(lax.stop_gradient(inputs)), lax.stop_gradient(start)
     bar = ProgressBar("step") if progress else None
@@ -155,5 +149,6 @@ def estimate(
         return end
     like = jax.tree.map(lambda x: np.zeros((), x.dtype), end.best)
     rule, solved = partial(_tangents, rebuild, like, throw), end.code == SUCCESS
-    floats = attach_derivative(rule, inputs, _floats(end.best), solved, solved, throw)
-    return end._replace(best=_with_floats(floats, end.best))
+    floats = floats_in(end.best)
+    floats = attach_derivative(rule, inputs, floats, solved, solved, throw)
+    return end._replace(best=with_floats_in(end.best, floats))

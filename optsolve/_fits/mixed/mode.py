@@ -82,10 +82,8 @@ def _surprise(here: _Point, other: _Point) -> tuple[Vector, Scalar, Scalar]:
 
 
 def _plan(best: _Point, cut: _Point) -> _Plan:
-    slope, (jump, below, distance) = (
-        matvec(best.root, best.gradient),
-        _surprise(best, cut),
-    )
+    slope = matvec(best.root, best.gradient)
+    jump, below, distance = _surprise(best, cut)
     usable = jnp.isfinite(below) & all_finite(jump)
     jump = jnp.where(usable, jump, 0)
     below = jnp.where(usable, jnp.maximum(jnp.abs(below), _STALE * distance), 0)

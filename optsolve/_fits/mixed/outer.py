@@ -140,10 +140,8 @@ def maximise(
     ) -> tuple[_Turn, Expansion, Array]:
         turn, best, failures = carry
         seen = expand(turn.asked, best, turn.afresh)
-        turn, best = (
-            (after := tell(turn, seen.total)),
-            choose(after.improved, seen, best),
-        )
+        turn = tell(turn, seen.total)
+        best = choose(turn.improved, seen, best)
         if observe is not None:
             observe(turn.run.steps, best.total.cost)
         return turn, best, choose(turn.stepped, seen.each.terms.failures, failures)

@@ -75,10 +75,8 @@ def _estimates(end: _Ending) -> _Estimates:
     spread, correlation, levels = values = population.reported(theta)
     jacobian = jax.jacfwd(lambda theta: ravel_pytree(population.reported(theta))[0])
     errors = ravel_pytree(values)[1](covariance.of(jacobian(theta)).stderr)
-    layout, factor = (
-        Layout.of(end.unknowns, theta.dtype),
-        population.parts(theta).factor,
-    )
+    layout = Layout.of(end.unknowns, theta.dtype)
+    factor = population.parts(theta).factor
     # The input was finite, if the start was unusable only for want of a mode.
     lost = (end.code == to_code(RESULTS.nonfinite_input)) & jnp.isfinite(end.total.cost)
     return _Estimates(

@@ -112,10 +112,8 @@ def _box(start: Start, layout: Layout, theta: Vector) -> Box:
 def starting(start: Start, seen: Glance) -> tuple[Population, Vector, Box]:
     """A noise level that is not given errs on the safe, large side."""
     seen, dtype = lax.stop_gradient(seen), seen.finite.dtype
-    layout, (factor, basis) = (
-        Layout.of(start.unknowns, dtype),
-        _factors(start, seen.information, dtype),
-    )
+    layout = Layout.of(start.unknowns, dtype)
+    factor, basis = _factors(start, seen.information, dtype)
     levels, units = {}, {}
     for name in start.levels:
         size = jnp.sqrt(seen.squares[name] / seen.finite)

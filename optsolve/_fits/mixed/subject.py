@@ -152,10 +152,8 @@ def study_of(statement: Statement) -> tuple[Study, Vector, Callable[[Data], Row]
     first, (problem, y0, rebuild) = statement.args, flatten(statement)
     predicted = jax.eval_shape(lambda y: rebuild(*problem.function(y))[0], y0)
     real_layout(list(problem.layout.leaves))
-    outputs, (arrays, with_arrays) = (
-        real_layout(predicted, y0.dtype),
-        split_arrays(first.x),
-    )
+    outputs = real_layout(predicted, y0.dtype)
+    arrays, with_arrays = split_arrays(first.x)
     whole = lambda params: statement.whole(problem.layout.unflatten(params))
     own = lambda x: dataclasses.replace(first, x=with_arrays(x))
 

@@ -24,10 +24,8 @@ _ELEMENTS_PER_UNIT_COST = 5_000
 def while_loop(
     run: Run, eqn: JaxprEqn, inputs: Sequence[Value]
 ) -> Sequence[Pattern | None]:
-    inputs, num_consts = (
-        inputs[eqn.params["cond_nconsts"] :],
-        eqn.params["body_nconsts"],
-    )
+    inputs = inputs[eqn.params["cond_nconsts"] :]
+    num_consts = eqn.params["body_nconsts"]
     consts, carry = inputs[:num_consts], inputs[num_consts:]
     return _summarise(run, eqn.params["body_jaxpr"], consts, carry, [], length=None)
 

@@ -153,10 +153,8 @@ def _noise(search: Search, tolerance: Tolerance) -> Scalar:
 def _ending(
     plan: Plan, tolerance: Tolerance, turn: Turn, start: Vector, negligible: Flag
 ) -> Array:
-    epsilon, extent = (
-        tolerance.problem.epsilon,
-        jnp.maximum(turn.extent, abs(plan.at.y)),
-    )
+    epsilon = tolerance.problem.epsilon
+    extent = jnp.maximum(turn.extent, abs(plan.at.y))
     feasible = plan.is_feasible(tolerance, extent)
     # So far out that the start is lost in rounding nearly twice over.
     left = plan.has_left(start, epsilon**-1.75)
@@ -253,9 +251,8 @@ def _suffices(tolerance: Tolerance, at: FirstOrder, state: Iterate) -> Flag:
     search = state.search
     decrease = search.decrease(at)
     unjudged = state.negligible & (search.curvature == 0)
-    good = search.suffices(decrease) | unjudged & (
-        decrease >= -_noise(search, tolerance)
-    )
+    within_noise = decrease >= -_noise(search, tolerance)
+    good = search.suffices(decrease) | unjudged & within_noise
     return good & ~state.penalty.strays(at, search.values)
 
 

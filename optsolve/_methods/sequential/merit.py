@@ -45,9 +45,8 @@ def merit_weights(at: FirstOrder, step: Step, previous: Rows, floor: Rows) -> Ro
     after = at.violation(at.values + matvec(at.jacobian, step.direction))
     gain = (1 - _KEPT_GAIN) * (at.violation(at.values) - after)
     lacking = dot(at.gradient, step.direction) - dot(least, gain)
-    needed = least + jnp.clip(divide(lacking, dot(most - least, gain)), 0, 1) * (
-        most - least
-    )
+    share = jnp.clip(divide(lacking, dot(most - least, gain)), 0, 1)
+    needed = least + share * (most - least)
     weights = jnp.clip((previous + needed) / 2, needed, _MEMORY * needed)
     return jnp.where(at.is_bound, 0, jnp.where(violated, needed, weights))
 

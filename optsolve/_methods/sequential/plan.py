@@ -94,9 +94,8 @@ class Plan(NamedTuple):
     def is_negligible(self, tolerance: Tolerance, extent: Vector) -> Flag:
         """Whether the merit function may be too noisy to judge the step."""
         y = self.at.y
-        short = tolerance.floor(y, extent, self.at.coupling) + noise_share(
-            tolerance.problem
-        ) * jnp.abs(y)
+        noise = noise_share(tolerance.problem) * jnp.abs(y)
+        short = tolerance.floor(y, extent, self.at.coupling) + noise
         slight = self.search.slope <= FEW_ROUNDINGS * self.search.rounding
         return slight | (jnp.abs(self.step.direction) <= short).all()
 
@@ -117,9 +116,8 @@ class Plan(NamedTuple):
     def has_left(self, start: Vector, ratio: float) -> Flag:
         """Whether an unknown is `ratio` times its first size, and still going."""
         y = self.at.y
-        return (
-            (jnp.abs(y) > ratio * start) & (self.step.direction * y > OUTWARD * y**2)
-        ).any()
+        leaving = self.step.direction * y > OUTWARD * y**2
+        return ((jnp.abs(y) > ratio * start) & leaving).any()
 
     def is_swamped(self, first_objective: Scalar, epsilon: float) -> Flag:
         """Whether it runs down a straight slope, which the rounding of the objective's
