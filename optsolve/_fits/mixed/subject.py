@@ -168,9 +168,9 @@ def study_of(statement: Statement) -> tuple[Study, Vector, Callable[[Data], Row]
         return outputs.flatten(_checked_density(own(x), *trees, whole(params)))  # pyright: ignore[reportCallIssue]
 
     flat = jnp.zeros(outputs.size, y0.dtype)
-    problem = for_anybody(problem, model, arrays, y0)
+    shared = for_anybody(problem, model, arrays, y0)
     study = Study(
-        dataclasses.replace(problem, function=without_backsolve(problem.function)),
+        dataclasses.replace(shared, function=without_backsolve(shared.function)),
         None if first.sigma_of is None else trace(sigma, arrays, flat, y0),
         None if first.density is None else trace(density, arrays, flat, flat, y0),
     )
