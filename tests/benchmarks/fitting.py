@@ -146,17 +146,19 @@ def _by_ode(x, p):
     return solution.ys[:, 1] * ke / clearance
 
 
-def _mixed_fit(count, ode=False, method="laplace"):
-    example = runpy.run_path(
-        str(Path(__file__).parents[2] / "examples/mixed_effects.py")
-    )
-    model, (x, y) = (
-        _by_ode if ode else example["concentration"],
-        example["simulate"](count),
-    )
+def _population(count, ode=False, method="laplace"):
+    """The model, a function that fits it, and data."""
+    path = Path(__file__).parents[2] / "examples/mixed_effects.py"
+    example = runpy.run_path(str(path))
+    model = _by_ode if ode else example["concentration"]
     p0 = {"log_ke": -2.0, "log_ka": 0.0, "log_cl": -3.0}
-    random = dict.fromkeys(p0, 0.3)
-    fit = lambda x, y: optsolve.mixed_fit(model, x, y, p0, random=random, method=method)
+    options = {"random": dict.fromkeys(p0, 0.3), "method": method}
+    fit = lambda x, y: optsolve.mixed_fit(model, x, y, p0, **options)
+    return model, fit, *example["simulate"](count)
+
+
+def _mixed_fit(count, ode=False, method="laplace"):
+    _, fit, x, y = _population(count, ode, method)
     program = timing.compiled(fit, x, y)
     [seconds] = timing.fastest([program.run], 1 if ode else 3, 0)
     peer = _by_nlme(x, y) if count == 1_000 else np.nan
@@ -176,7 +178,24 @@ def _mixed_fits():
     _mixed_fit(200, ode=True, method="foce")
 
 
+def _bootstrap(count=100, replicates=50):
+    model, fit, x, y = _population(count)
+    first = fit(x, y)
+
+    def replicate(key):
+        drawn = optsolve.simulate(model, x, first, key)
+        return optsolve.mixed_fit(model, x, drawn, first, throw=False).success
+
+    keys = jax.random.split(jax.random.key(0), replicates)
+    programs = timing.compiled(jax.vmap(replicate), keys), timing.compiled(fit, x, y)
+    runs = [program.run for program in programs]
+    assert runs[0]().all()
+    seconds = timing.fastest(runs, 2, 0) / [replicates, 1]
+    timing.print_header("A replicate of a bootstrap, ms", "One fit, ms", "Ratio")
+    timing.print_row(*map(timing.milliseconds, seconds), f"{np.divide(*seconds):.2f}")
+
+
 def report():
-    for table in (_errors, _profiles, _global_fits, _mixed_fits):
+    for table in (_errors, _profiles, _global_fits, _mixed_fits, _bootstrap):
         table()
         print()
