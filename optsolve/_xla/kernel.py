@@ -48,7 +48,7 @@ _ARITHMETIC = frozenset(
     reduce_precision remainder reverse round_nearest_afz round_nearest_even rsqrt select
     shift_left shift_right_arithmetic shift_right_logical sign sine slice sqrt subtract
     tan tanh transpose xor next_after square erf erfc erf_inv lgamma digamma sinh cosh
-    asin acos atan asinh acosh atanh""".split()  # noqa: SIM905
+    asin acos atan asinh acosh atanh exp2 log2 fma""".split()  # noqa: SIM905
 )
 _MARK = "xla_cpu_small_call"
 

@@ -99,6 +99,10 @@ OPERATIONS = {
         + jax.scipy.special.gammaln(x**2 + 1)
         + jnp.arctan2(x, 2.0)
     ),
+    "powers of two": lambda x: jnp.exp2(x) + jnp.log2(x**2 + 1),
+    "polynomials": lambda x: (
+        jax.lax.erfc(x) + jax.lax.erf_inv(jnp.tanh(x)) + jax.lax.bessel_i0e(x)
+    ),
     "random": lambda x: x + jax.random.normal(jax.random.key(jnp.argmax(x)), (6,)),
     "constant": jnp.ones_like,
     "empty": lambda x: x + x[:0].sum(),

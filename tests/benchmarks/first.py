@@ -43,7 +43,8 @@ def _curve(t, y, library, f):
     if library is optsolve:
         return optsolve.curve_fit(f, t, y, np.ones(2)).value
     if library.__name__ == "nlsq":
-        return library.curve_fit(_stated(f).as_in_scipy, t, y, np.ones(2))[0]
+        value, _ = library.curve_fit(_stated(f).as_in_scipy, t, y, np.ones(2))
+        return value
     solver = library.LevenbergMarquardt(1e-8, 1e-8)
     return library.least_squares(_stated(f).misfit, solver, jnp.ones(2), (t, y)).value
 

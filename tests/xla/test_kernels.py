@@ -40,3 +40,21 @@ def test_a_small_solve_stays_small(entry, fn, name, gradient, most):
     batch = jax.vmap(jax.grad(lambda a: job(a).sum()) if gradient else job)
     program = jax.jit(batch).lower(jnp.ones((2000, 12))).compile()
     assert 0 < program.as_text().count(" fusion(") <= most
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    ("entry", "fn", "name"),
+    [
+        ("root_find", equations, "Newton"),
+        ("least_squares", residuals, "LevenbergMarquardt"),
+        ("minimise", cost, "BFGS"),
+        ("minimise", cost, "SQP"),
+    ],
+)
+def test_a_small_solve_is_one_native_function(entry, fn, name):
+    """An operation that JAX begins to lower in a new way would cost ninefold."""
+    solve, solver = getattr(optsolve, entry), getattr(optsolve, name)()
+    job = lambda a: solve(fn, solver, jnp.ones(3), a, throw=False).value
+    program = jax.jit(jax.vmap(job)).lower(jnp.ones((20, 12))).as_text()
+    assert program.count("xla_cpu_small_call") == 1
