@@ -1,9 +1,9 @@
-"""Marking native loops, on the JAX releases that do not find them.
+"""Marking native loops, which XLA does not always find.
 
-XLA emits a call marked `xla_cpu_small_call` as a single function. From JAX 0.12 it
-marks loops itself, and declines those that it cannot emit. Before, it marks only the
-very smallest, and aborts on an operation that it cannot emit. So there we add the mark,
-after finding every lowered operation in a known list.
+XLA emits a call marked `xla_cpu_small_call` as a single function. By itself it marks
+only small loops, and before JAX 0.12 only the very smallest. It can abort on an
+operation that it cannot emit. So we add the mark after finding every lowered operation
+in a known list.
 """
 
 import math
