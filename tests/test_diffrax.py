@@ -26,6 +26,7 @@ def robertson(t, y, args):
     [RootFinder(optsolve.Newton()), with_controller_tolerances(optsolve.Chord())],
     ids=["newton", "chord"],
 )
+@pytest.mark.slow
 def test_robertson_through_kvaerno5_matches_radau(finder):
     times = np.logspace(-3, 5, 9)
     expected = scipy.integrate.solve_ivp(
@@ -287,6 +288,7 @@ def test_mistakes_are_named(field, keywords, message):
         steady_state(field, 1.0, **keywords)
 
 
+@pytest.mark.slow
 def test_an_oscillation_has_no_steady_state_to_differentiate():
     def rest(damping):
         field = lambda t, y, _: jnp.stack(

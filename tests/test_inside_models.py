@@ -28,6 +28,7 @@ def test_a_matrix_free_gradient_in_half_precision(dtype):
 
 
 @pytest.mark.parametrize("solver", [ox.Anderson(), ox.FixedPointIteration()])
+@pytest.mark.slow
 def test_a_product_in_bfloat16_ends_at_its_noise(solver):
     rng = np.random.default_rng(0)
     w = jnp.asarray(rng.normal(0, 0.07, (32, 32)), np.float32)

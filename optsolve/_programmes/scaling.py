@@ -51,7 +51,7 @@ def geometric_columns(sizes: Float[Array, "k n"]) -> Vector:
 
     going = lambda carry: (carry[1] > _SETTLED) & (carry[2] < _MOST_PASSES)
     start = jnp.zeros_like(logs[0]), jnp.ones((), logs.dtype), count()
-    return jnp.exp2(while_loop(going, improve, start, logs)[0])
+    return 2.0 ** while_loop(going, improve, start, logs)[0]
 
 
 def natural_units(program: Program) -> Vector:

@@ -41,6 +41,7 @@ _DATA_MOVEMENT = frozenset(
     """call return constant while case if dynamic_slice dynamic_update_slice reshape
     broadcast_in_dim optimization_barrier""".split()  # noqa: SIM905
 )
+# Without `exp2`: XLA marks a line search itself, as well as we do and in fewer kernels.
 _ARITHMETIC = frozenset(
     """abs add and atan2 bitcast_convert cbrt ceil clamp compare concatenate convert
     cosine divide exponential exponential_minus_one floor gather iota is_finite log
@@ -48,7 +49,7 @@ _ARITHMETIC = frozenset(
     reduce_precision remainder reverse round_nearest_afz round_nearest_even rsqrt select
     shift_left shift_right_arithmetic shift_right_logical sign sine slice sqrt subtract
     tan tanh transpose xor next_after square erf erfc erf_inv lgamma digamma sinh cosh
-    asin acos atan asinh acosh atanh exp2 log2 fma""".split()  # noqa: SIM905
+    asin acos atan asinh acosh atanh log2 fma""".split()  # noqa: SIM905
 )
 _MARK = "xla_cpu_small_call"
 

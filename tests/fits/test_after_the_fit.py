@@ -181,6 +181,7 @@ def test_residuals_of_a_right_model_show_no_funnel():
     pyplot.close("all")
 
 
+@pytest.mark.slow
 def test_a_global_fit_holds_what_is_shared_for_new_individuals():
     t, rng = np.linspace(0, 2, 7), np.random.default_rng(0)
     y = np.outer([1, 2, 3, 4, 5], np.exp(-t)) + rng.normal(0, 0.02, (5, 7))

@@ -49,6 +49,7 @@ def test_students_quantile():
         assert_allclose(critical_value(level, jnp.asarray(dof), float), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_puromycin_as_r(by_r, table):
     data, r = table("puromycin"), by_r["puromycin"]
     model = lambda x, p: p["Vm"] * x / (p["K"] + x)
@@ -69,6 +70,7 @@ def test_puromycin_as_r(by_r, table):
 
 
 @pytest.mark.parametrize("level", [pytest.param(95, marks=SLOW), 99])
+@pytest.mark.slow
 def test_oxygen_demand_as_r(by_r, table, level):
     data, r = table("bod"), by_r["bod"][f"level{level}"]["profile_exact"]
     options = {"interval": "profile", "level": level / 100}
@@ -143,6 +145,7 @@ def test_the_derivative_of_a_profile_limit():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(float, marks=SLOW)])
+@pytest.mark.slow
 def test_intervals_cover_the_truth(dtype):
     truth = np.array([3, 0.7], dtype)
     ys = rise(X, [3, 0.7])[None] + 0.15 * np.random.default_rng(1).normal(

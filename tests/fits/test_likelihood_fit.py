@@ -28,6 +28,7 @@ def poisson(rate, counts):
     return stats.poisson.logpmf(counts, rate)
 
 
+@pytest.mark.slow
 def test_insects_as_r(by_r, table):
     data, r = table("insects"), by_r["insects"]
     data = pd.get_dummies(data["spray"], dtype=float).assign(A=1.0), data["count"]

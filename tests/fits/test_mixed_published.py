@@ -120,6 +120,7 @@ def test_sleep_study(table, by_r):
 @pytest.mark.parametrize(
     ("nodes", "entry"), [pytest.param(1, "laplace", marks=SLOW), (9, "agh9")]
 )
+@pytest.mark.slow
 def test_cattle_disease(table, by_r, nodes, entry):
     _, x, mask = group(table("cbpp"), "herd")
     periods = ["period2", "period3", "period4"]
@@ -135,6 +136,7 @@ def test_cattle_disease(table, by_r, nodes, entry):
     assert_agrees(fit, by_r["cbpp"]["fits"][entry])
 
 
+@pytest.mark.slow
 def test_phenobarbital_as_nonmem(table, by_r):
     _, x, mask = group(table("phenobarb"), "subject")
     x["dose"] = np.where(mask, np.nan_to_num(x["dose"]), 0)

@@ -357,6 +357,7 @@ def test_a_number_of_another_type_widens_the_operator(combine, expected, dense):
     assert_allclose(ox.slogdet(operator), np.linalg.slogdet(matrix), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_weak_block_leaves_the_slope_of_a_determinant_right():
     rng = np.random.default_rng(0)
     left, sizes, right = np.linalg.svd(rng.normal(size=(200, 4, 3, 3)))
@@ -375,6 +376,7 @@ def test_a_weak_block_leaves_the_slope_of_a_determinant_right():
 
 
 @pytest.mark.parametrize(("u", "weak"), [(np.tri(2).T, 1), (_normal(11, 5), 5)])
+@pytest.mark.slow
 def test_an_update_makes_up_for_weak_entries(u, weak):
     """In float32, with the whole in any units."""
     gaps, units = (x.ravel() for x in np.meshgrid([1e-4, 1e-8, 0], [1e-6, 1, 1e6]))

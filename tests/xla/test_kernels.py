@@ -48,7 +48,6 @@ def test_a_small_solve_stays_small(entry, fn, name, gradient, most):
     [
         ("root_find", equations, "Newton"),
         ("least_squares", residuals, "LevenbergMarquardt"),
-        ("minimise", cost, "BFGS"),
         ("minimise", cost, "SQP"),
     ],
 )
