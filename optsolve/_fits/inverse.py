@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.manual_axes import vary_together
 from optsolve._linear import kernels
-from optsolve._linear.vectors import Flag, Matrix, Vector, matmul, matvec
+from optsolve._linear.vectors import Flag, Matrix, Vector, entry, matmul, matvec
 
 
 class Inverse(NamedTuple):
@@ -52,7 +52,7 @@ def _orthogonalised(
         eligible = waiting & (left > (noise * jnp.square(recipes)).sum(1))
         priority = jnp.where(eligible, jnp.where(last, 0, left), -1)
         pivot = lax.argmax(priority, 0, np.int32)
-        take = lambda x: lax.dynamic_index_in_dim(x, pivot, keepdims=False)
+        take = lambda x: entry(x, pivot)
         inverse = jnp.where(take(eligible), lax.rsqrt(take(left)), 0)
         unit, recipe = take(rest) * inverse, take(recipes) * inverse
         overlap = overlaps(rest, unit)[:, None]

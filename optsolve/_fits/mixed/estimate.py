@@ -19,7 +19,7 @@ from optsolve._derivatives.attach import (
 )
 from optsolve._driver.reporting import ProgressBar
 from optsolve._fits.covariance import Covariance, from_hessian
-from optsolve._fits.mixed.cohort import Cohort, Traced
+from optsolve._fits.mixed.cohort import Cohort
 from optsolve._fits.mixed.marginal import (
     Approximation,
     Marginal,
@@ -135,7 +135,7 @@ def estimate(
     throw: bool = False,
     progress: bool = False,
 ) -> Maximum:
-    held = not isinstance(likelihood.cohort, Traced)
+    held = likelihood.cohort.held
     inputs, rebuild = split_arrays(likelihood)
     if not held:
         likelihood, start = rebuild(lax.stop_gradient(inputs)), lax.stop_gradient(start)

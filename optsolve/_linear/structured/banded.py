@@ -28,7 +28,7 @@ from optsolve._linear.structured.base import (
 )
 from optsolve._linear.structured.refinement import Refined
 from optsolve._linear.triangular import diagonal_factors
-from optsolve._linear.vectors import Flag, all_finite, normaliser, probe
+from optsolve._linear.vectors import Flag, all_finite, entry, normaliser, probe
 from optsolve._xla import once
 
 
@@ -96,7 +96,7 @@ class Banded(Structured):
 
         def add(k: Array, total: Array) -> Array:
             row = lax.iota(np.int32, size) + (k - self.upper)
-            diagonal = lax.dynamic_index_in_dim(self.diagonals, k, keepdims=False)
+            diagonal = entry(self.diagonals, k)
             term = entries(jnp.where((row >= 0) & (row < size), diagonal, 0)) * x
             term += lax.dynamic_slice_in_dim(total, k, size)
             return lax.dynamic_update_slice_in_dim(total, term, k, 0)
