@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -22,11 +22,16 @@ from jaxtyping import PyTree
 
 from optsolve._batching.control import any_lane
 from optsolve._batching.held import held
-from optsolve._jax.canonical import digest, fingerprint, with_constants_as_inputs
+from optsolve._jax.canonical import (
+    digest,
+    fingerprint,
+    shelves,
+    with_constants_as_inputs,
+)
 from optsolve._jax.closure import is_tracer
 from optsolve._jax.jaxprs import evaluate
 
-_REMEMBERED = 512  # keys, of which a program has two
+_shelf_for = shelves(512)  # a program has two keys
 _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
 
@@ -80,18 +85,6 @@ class Staged(eqx.Module):
         return self.program.outputs.combine(evaluate(jaxpr, *inputs))
 
 
-@lru_cache(_REMEMBERED)
-def _shelf(key: Hashable) -> list[_Program]:
-    return []
-
-
-def _shelf_for(*key: Any) -> list[_Program]:
-    try:
-        return _shelf(key)
-    except TypeError:  # it holds something that cannot be hashed
-        return []
-
-
 def _identity(source: PyTree) -> Any:
     """Weak in functions, so that a dead lambda's arrays are freed."""
     rest = _split(source)[1]
@@ -114,11 +107,11 @@ def stage(
     eager = not any(map(is_tracer, [*arrays, *closed.consts]))
     jaxpr, constants = with_constants_as_inputs(closed, floats=eager)
     readable, opaque = fingerprint(jaxpr)
-    shelves = [_shelf_for(readable, outputs, x) for x in (_identity(source), opaque)]
-    program = next((s[0] for s in shelves if s), _Program(jaxpr, outputs))
-    shelves[0][:] = [program]
+    found = [_shelf_for(readable, outputs, x) for x in (_identity(source), opaque)]
+    program = next((s[0] for s in found if s), _Program(jaxpr, outputs))
+    found[0][:] = [program]
     if program.jaxpr is jaxpr:
-        shelves[1][:] = [program]
+        found[1][:] = [program]
     return Staged(constants, program)
 
 

@@ -6,8 +6,8 @@ parts. A part is also compiled for one stage at a time, so XLA drops the fallbac
 the others.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import compress, groupby
 from typing import Any, NamedTuple
 
@@ -20,11 +20,12 @@ from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, Int
 
 from optsolve._batching.scheduled import scheduled, scheduled_p
-from optsolve._jax.canonical import fingerprint
+from optsolve._jax.canonical import fingerprint, shelves
 from optsolve._jax.jaxprs import (
-    CONTROL_FLOW,
     evaluate,
     inner_jaxprs,
+    is_control_flow,
+    name_of,
     rewrite,
     without_rule,
 )
@@ -36,7 +37,7 @@ _STATIC = "optsolve_static"
 # whole loop is cheaper than going on.
 _MOST_PASSES = 4096
 _FEW_EQUATIONS = 32  # that lead up to the user's function are compiled with it
-_REMEMBERED = 2048  # parts
+_shelf_for = shelves(2048)  # of parts
 # On arrays this small a part costs less to run than to call, however it is compiled.
 _SMALL, UNOPTIMISED = 512, {"xla_backend_optimization_level": 0}
 
@@ -79,7 +80,7 @@ def _is_held(eqn: core.JaxprEqn) -> bool:
 
 def _without_rule(eqn: core.JaxprEqn) -> core.JaxprEqn:
     """Nothing differentiates a part, and a rule is a new object in each trace."""
-    return without_rule(eqn) if eqn.primitive.name == "custom_jvp_call" else eqn
+    return without_rule(eqn) if name_of(eqn) == "custom_jvp_call" else eqn
 
 
 def _cut(eqns: list[core.JaxprEqn]) -> Iterator[list[core.JaxprEqn]]:
@@ -94,11 +95,6 @@ def _cut(eqns: list[core.JaxprEqn]) -> Iterator[list[core.JaxprEqn]]:
         yield from filter(None, (run[:start], run[start:stop], run[stop:]))
 
 
-@lru_cache(_REMEMBERED)
-def _shelf(key: Hashable) -> list[Run]:
-    return []
-
-
 def _program(jaxpr: core.ClosedJaxpr, static: int) -> Run:
     """The first so many inputs are `static`."""
     is_users = any(map(_calls_user, jaxpr.jaxpr.eqns))
@@ -109,10 +105,7 @@ def _program(jaxpr: core.ClosedJaxpr, static: int) -> Run:
         run = partial(evaluate, jaxpr, *map(np.int32, known), *args)
         return scheduled(run) if is_users else run()
 
-    try:
-        shelf = _shelf((fingerprint(jaxpr), static))
-    except TypeError:  # it holds something that cannot be hashed
-        shelf = []
+    shelf = _shelf_for(fingerprint(jaxpr), static)
     shelf[:] = shelf or [jax.jit(part, static_argnums=0, compiler_options=options)]
     read = lambda xs: tuple(int(np.asarray(x)) for x in xs)
     return lambda *args: shelf[0](read(args[:static]), *args[static:])
@@ -228,5 +221,5 @@ def _loop(eqn: core.JaxprEqn) -> Run:
 
 def held(closed: core.ClosedJaxpr) -> Run:
     """A function of concrete arrays that gives what `closed` does."""
-    enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW | {scheduled_p.name}
+    enters = lambda eqn: is_control_flow(eqn) or eqn.primitive is scheduled_p
     return _block(rewrite(closed, _without_rule, enters))

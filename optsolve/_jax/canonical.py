@@ -2,7 +2,8 @@
 
 import enum
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -102,3 +103,16 @@ def fingerprint(closed: core.Jaxpr | core.ClosedJaxpr) -> Fingerprint:
     )
     # A frozenset remembers its hash, and a tuple does not.
     return Fingerprint(frozenset([readable]), tuple(opaque))
+
+
+def shelves(most: int) -> Callable[..., list[Any]]:
+    """A cache of the latest keys, each with a list for the caller to fill."""
+    shelf = lru_cache(most)(lambda key: [])
+
+    def shelf_for(*key: Any) -> list[Any]:
+        try:
+            return shelf(key)
+        except TypeError:  # it holds something that cannot be hashed
+            return []
+
+    return shelf_for

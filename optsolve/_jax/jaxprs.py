@@ -1,6 +1,7 @@
 """Reading and rewriting jaxprs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,10 +14,39 @@ from jax.interpreters import partial_eval as pe
 
 # Their jaxprs run as ordinary programs. Those of any other primitive, such as a
 # scatter's update, may have to keep a special form, and are never rewritten.
-CONTROL_FLOW = frozenset(
+_CONTROL_FLOW = frozenset(
     "checkpoint closed_call cond custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 "  # noqa: SIM905
     "scan while".split()
 )
+# With JAX's upgrade flags these calls are high-level operations, all of one primitive.
+_HIGH_LEVEL_CALLS = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+}
+
+
+def body_of(call: core.JaxprEqn) -> Any:
+    """The jaxpr that a call runs, whatever rule it has for its derivative."""
+    params = call.params["_prim"].pp_params() if "_prim" in call.params else call.params
+    return params.get("call_jaxpr") or params.get("jaxpr")
+
+
+def _is_high_level_call(eqn: core.JaxprEqn) -> bool:
+    """Not one with operands for its rule alone, which its body would not accept."""
+    known = type(eqn.params.get("_prim")).__name__ in _HIGH_LEVEL_CALLS
+    return known and len(getattr(body_of(eqn), "in_avals", ())) == len(eqn.invars) > 0
+
+
+def name_of(eqn: core.JaxprEqn) -> str:
+    """Its primitive's name, or for a high-level call that of its ordinary form."""
+    if _is_high_level_call(eqn):
+        return _HIGH_LEVEL_CALLS[type(eqn.params["_prim"]).__name__]
+    return eqn.primitive.name
+
+
+def is_control_flow(eqn: core.JaxprEqn) -> bool:
+    return name_of(eqn) in _CONTROL_FLOW
 
 
 def opaque_primitive(name: str) -> core.Primitive:
@@ -51,10 +81,12 @@ def as_call(eqn: core.JaxprEqn, body: core.ClosedJaxpr, **more: Any) -> core.Jax
 
 def without_rule(custom: core.JaxprEqn) -> core.JaxprEqn:
     """A `custom_jvp` or `custom_vjp`, as a call of its own function."""
-    return as_call(custom, custom.params["call_jaxpr"])
+    return as_call(custom, body_of(custom))
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
+    if _is_high_level_call(eqn):
+        return [body_of(eqn).jaxpr]
     return list(core.jaxprs_in_params(eqn.params))
 
 
@@ -107,6 +139,10 @@ def marked_equations(
             marked.update(v for v in eqn.outvars if carries(eqn, v))
 
 
+def _checkpointed(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    return jax.make_jaxpr(jax.checkpoint(partial(evaluate, body)))(*body.in_avals)
+
+
 def rewrite(
     closed: core.ClosedJaxpr,
     replace: Callable[[core.JaxprEqn], core.JaxprEqn] = lambda eqn: eqn,
@@ -117,18 +153,26 @@ def rewrite(
     """Apply `replace` to every equation and `finish` to its jaxpr, innermost first.
 
     What is unchanged is shared. With one `memory` for all calls, so is what is changed,
-    and JAX then differentiates an inner jaxpr only once.
+    and JAX then differentiates an inner jaxpr only once. A high-level call cannot be
+    given another body under the same rule, so it is entered only if it loses the rule.
     """
     done = WeakKeyDictionary() if memory is None else memory
 
     def visit_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
-        eqns = [replace(visit_equation(eqn)) for eqn in jaxpr.eqns]
+        eqns = list(map(visit_equation, jaxpr.eqns))
         same = all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True))
         return finish(jaxpr if same else jaxpr.replace(eqns=eqns))
 
     def visit_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        high_level_rule = _is_high_level_call(eqn) and name_of(eqn) != "remat2"
+        return enter(replace(eqn)) if high_level_rule else replace(enter(eqn))
+
+    def enter(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if not enters(eqn):
             return eqn
+        if _is_high_level_call(eqn) and name_of(eqn) == "remat2":
+            body = visit(body_of(eqn))
+            return eqn if body is body_of(eqn) else as_call(eqn, _checkpointed(body))
         params = {name: visit(value) for name, value in eqn.params.items()}
         same = all(params[name] is value for name, value in eqn.params.items())
         return eqn if same else eqn.replace(params=params)

@@ -20,9 +20,11 @@ from jax.ref import AbstractRef
 
 from optsolve._jax.closure import Closure
 from optsolve._jax.jaxprs import (
-    CONTROL_FLOW,
     all_equations,
+    body_of,
+    is_control_flow,
     marked_equations,
+    name_of,
     rewrite,
     without_rule,
 )
@@ -51,9 +53,9 @@ def _traces(function: Callable[..., Any], avals: Sequence[Any]) -> bool:
 
 def _modes_of(eqn: Any, moving: list[bool]) -> Modes:
     """JAX's own operations allow both modes. Any other's rules are tried."""
-    name = eqn.primitive.name
+    name = name_of(eqn)
     if (
-        name in CONTROL_FLOW
+        is_control_flow(eqn)
         or name.startswith("optsolve_")
         or hasattr(lax, f"{name}_p")
     ):
@@ -96,8 +98,7 @@ def _remembered(closure: Closure, key: Any, compute: Callable[[], Any]) -> Any:
 def supported_modes(closure: Closure, moving: Sequence[bool]) -> Modes:
     """The modes that can differentiate `closure` in its `moving` inputs."""
     # Anything else that holds a jaxpr has a rule of its own.
-    transparent = CONTROL_FLOW - {"custom_jvp_call", "custom_vjp_call"}
-    enters = lambda eqn: eqn.primitive.name in transparent
+    enters = lambda eqn: is_control_flow(eqn) and not name_of(eqn).startswith("custom")
 
     def find() -> Modes:
         equations = marked_equations(
@@ -113,10 +114,15 @@ def supported_modes(closure: Closure, moving: Sequence[bool]) -> Modes:
     return _remembered(closure, tuple(moving), find)
 
 
-def _loop_sources(custom_vjp: core.JaxprEqn) -> set[Any]:
-    eqns = custom_vjp.params["call_jaxpr"].eqns
-    loops = (eqn.params["body_jaxpr"] for eqn in eqns if eqn.primitive.name == "while")
-    return {loop.jaxpr.debug_info.func_src_info for loop in loops}
+def _loops_under_rule(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+    """The `while` loops directly inside `eqn`, if it is a `custom_vjp`."""
+    inside = body_of(eqn).eqns if name_of(eqn) == "custom_vjp_call" else []
+    return [each for each in inside if each.primitive.name == "while"]
+
+
+def _loop_sources(eqn: core.JaxprEqn) -> set[Any]:
+    bodies = (loop.params["body_jaxpr"] for loop in _loops_under_rule(eqn))
+    return {body.jaxpr.debug_info.func_src_info for body in bodies}
 
 
 @cache
@@ -126,12 +132,11 @@ def _checkpointed_loop_sources() -> set[Any]:
         lambda x: x < 1, jnp.exp, x, max_steps=2, kind="checkpointed"
     )
     eqns = all_equations(jax.make_jaxpr(loop)(0.0).jaxpr)
-    calls = [eqn for eqn in eqns if eqn.primitive.name == "custom_vjp_call"]
-    return set().union(*map(_loop_sources, calls))
+    return set().union(*map(_loop_sources, eqns))
 
 
 def _unwrap(eqn: core.JaxprEqn) -> core.JaxprEqn:
-    sources = eqn.primitive.name == "custom_vjp_call" and _loop_sources(eqn)
+    sources = _loop_sources(eqn)
     checkpointed = sources and sources & _checkpointed_loop_sources()
     return without_rule(eqn) if checkpointed else eqn
 
@@ -141,10 +146,7 @@ def without_backsolve(closure: Closure) -> Closure:
     and for a fast decay has no right digit. So that loop is differentiated instead."""
 
     def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        is_custom = eqn.primitive.name == "custom_vjp_call"
-        inside = eqn.params["call_jaxpr"].eqns if is_custom else []
-        loops = [each for each in inside if each.primitive.name == "while"]
-        stacks = (loop.source_info.traceback for loop in loops)
+        stacks = (loop.source_info.traceback for loop in _loops_under_rule(eqn))
         callers = {x.function_name for stack in stacks if stack for x in stack.frames}
         return without_rule(eqn) if "_loop_backsolve" in callers else eqn
 
@@ -174,8 +176,9 @@ def is_costly(closure: Closure) -> bool:
     def find() -> bool:
         jaxpr = closure.jaxpr.jaxpr
         moving = [v is jaxpr.invars[-1] for v in jaxpr.invars]
-        enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
-        equations = marked_equations(jaxpr, moving, _carries_derivative, enters)
+        equations = marked_equations(
+            jaxpr, moving, _carries_derivative, is_control_flow
+        )
         return any(e.primitive.name == "while" and any(on) for e, on in equations)
 
     return _remembered(closure, "costly", find)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optsolve._jax.jaxprs import CONTROL_FLOW, all_equations, inner_jaxprs
+from optsolve._jax.jaxprs import all_equations, inner_jaxprs, is_control_flow
 
 _DATA_MOVEMENT = frozenset(
     """broadcast_in_dim copy dynamic_slice dynamic_update_slice empty name
@@ -83,7 +83,7 @@ def is_too_large(eqn: Any) -> bool:
 def stays_native(eqn: Any) -> bool:
     """Whether `eqn` itself, apart from any jaxpr inside it, fits in a native loop."""
     name = eqn.primitive.name
-    if name in CONTROL_FLOW or name in _DATA_MOVEMENT or name.startswith("optsolve_"):
+    if is_control_flow(eqn) or name in _DATA_MOVEMENT or name.startswith("optsolve_"):
         return not (eqn.effects or is_too_large(eqn))
     if name == "dot_general":
         return is_small_product(eqn)

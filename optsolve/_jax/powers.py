@@ -25,7 +25,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from optsolve._jax.jaxprs import CONTROL_FLOW, as_call, rewrite
+from optsolve._jax.jaxprs import as_call, is_control_flow, rewrite
 from optsolve._jax.manual_axes import vary_together
 
 # What the first operand of a product is. The second is always a slope.
@@ -130,5 +130,6 @@ _rewritten: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def with_powers_of_zero(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
-    return rewrite(closed, enters=enters, finish=_rewrite_powers, memory=_rewritten)
+    return rewrite(
+        closed, enters=is_control_flow, finish=_rewrite_powers, memory=_rewritten
+    )

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
-from optsolve._jax.jaxprs import CONTROL_FLOW, as_call, marked_equations, rewrite
+from optsolve._jax.jaxprs import as_call, is_control_flow, marked_equations, rewrite
 
 _GROWS = {lax.mul_p, lax.integer_pow_p, lax.square_p}
 _FOLLOWED = _GROWS | {lax.add_p, lax.sub_p, lax.neg_p, lax.broadcast_in_dim_p}
@@ -76,5 +76,4 @@ def _without_wraps(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 def without_wraps(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """Products of integers that end as floats, such as `x**4`, cannot overflow."""
-    enters = lambda eqn: eqn.primitive.name in CONTROL_FLOW
-    return rewrite(closed, enters=enters, finish=_without_wraps)
+    return rewrite(closed, enters=is_control_flow, finish=_without_wraps)

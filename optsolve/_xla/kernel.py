@@ -20,10 +20,10 @@ from jax.interpreters import batching, mlir
 
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import (
-    CONTROL_FLOW,
     all_equations,
     evaluate,
     expanded,
+    is_control_flow,
     opaque_primitive,
     rewrite,
 )
@@ -141,11 +141,6 @@ mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
 
 
-def _is_plain(eqn: core.JaxprEqn) -> bool:
-    # A nested solve may yet be batched, and gets this treatment at its own lowering.
-    return eqn.primitive.name in CONTROL_FLOW
-
-
 def _on_usual_path(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """Vectorise a native loop. That takes compiling, which a safeguard would not repay,
     so of a conditional only the first branch has it: the one for false."""
@@ -159,7 +154,7 @@ def _on_usual_path(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
         )
 
     return rewrite(
-        jaxpr, replace, lambda e: _is_plain(e) and e.primitive.name != "cond"
+        jaxpr, replace, lambda e: is_control_flow(e) and e.primitive.name != "cond"
     )
 
 
@@ -178,12 +173,15 @@ def _wrap_loop(eqn: core.JaxprEqn) -> core.JaxprEqn:
 
 
 def with_native_loops(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, each outermost loop that allows it becoming one function."""
+    """`function(*args)`, each outermost loop that allows it becoming one function.
+
+    A nested solve may yet be batched, and gets this treatment at its own lowering.
+    """
     traced = trace(function, *args)
     inlined = rewrite(
-        expanded(traced.jaxpr), partial(vectorised, native=False), _is_plain
+        expanded(traced.jaxpr), partial(vectorised, native=False), is_control_flow
     )
-    jaxpr = rewrite(inlined, _wrap_loop, _is_plain)
+    jaxpr = rewrite(inlined, _wrap_loop, is_control_flow)
     if jaxpr.effects or jaxpr is inlined:
         return traced.rebuild(evaluate(jaxpr, *traced.params, *args))
     return traced.rebuild(_kernel_p.bind(*traced.params, *args, jaxpr=jaxpr))

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import AbstractToken, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import AbstractToken, JaxprEqn, Literal
 
+from optsolve._jax.jaxprs import all_equations, body_of, inner_jaxprs, name_of
 from optsolve._jax.sparsity import loops, patterns
 from optsolve._jax.sparsity.patterns import Pattern, TooDenseError
 from optsolve._jax.sparsity.rules import IDENTITIES, RULES, all_to_all
@@ -72,13 +73,9 @@ def _too_dense(primitive: str) -> ValueError:
 
 def _find_hidden_state(jaxpr: Any) -> str | None:
     """A primitive on a mutable array, where dependence flows outside the outputs."""
-    for eqn in jaxpr.eqns:
-        for var in eqn.invars:
-            if not isinstance(var.aval, (ShapedArray, AbstractToken)):
-                return eqn.primitive.name
-        for inner in jaxprs_in_params(eqn.params):
-            if primitive := _find_hidden_state(inner):
-                return primitive
+    for eqn in all_equations(jaxpr):
+        if not all(isinstance(v.aval, ShapedArray | AbstractToken) for v in eqn.invars):
+            return eqn.primitive.name
     return None
 
 
@@ -108,16 +105,16 @@ class _Interpreter:
         return [read(var) for var in outvars]
 
     def _apply(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        name, params = eqn.primitive.name, eqn.params
+        name = name_of(eqn)
         is_active = any(value.is_active for value in inputs)
         if name == "stop_gradient" and not self.in_derivative_rule:
             return [Value(value.aval, source=value.source) for value in inputs]
         if name in IDENTITIES:
             return inputs
         if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            return self.run(body_of(eqn), inputs)
         if name in _CUSTOM_DERIVATIVES and (self.in_derivative_rule or not is_active):
-            return self.run(params["call_jaxpr"], inputs)
+            return self.run(body_of(eqn), inputs)
         if not is_active:
             return _fold(eqn, inputs)
 
@@ -130,7 +127,7 @@ class _Interpreter:
             return _mark_too_dense(eqn, name)
 
     def _differentiate(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        name = eqn.primitive.name
+        name = name_of(eqn)
         if name == "cond":
             return self._cond(eqn, inputs)
         for value in inputs:
@@ -197,7 +194,7 @@ def _bind(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
 def _fold(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     name = eqn.primitive.name
     # A nested program might never finish, or hold something that is never folded.
-    is_nested = any(True for _ in jaxprs_in_params(eqn.params)) and name not in RULES
+    is_nested = inner_jaxprs(eqn) and name not in RULES
     is_foldable = not (is_nested or eqn.effects or name in _NEVER_FOLDED)
     if not is_foldable or any(value.source is None for value in inputs):
         return [Value(var.aval) for var in eqn.outvars]
