@@ -21,6 +21,10 @@ SMOKE_TESTS = ["tests/batching", "tests/api/test_recompilation.py"]
 SMOKE_TESTS += ["tests/test_docs.py::test_page[README.md]"]
 PLAIN_TESTS = ["tests/batching", "tests/methods/test_certificate.py"]
 OPTIMISED = {"XLA_FLAGS": ""}  # see tests/conftest.py
+# In JAX 0.12 two more fail without optsolve: with SCAN3 a reversed scan runs forwards,
+# and with CUSTOM_JVP3 Diffrax's default adjoint has no derivative.
+UPGRADE_FLAGS = ["CUSTOM_VJP3", "REMAT3", "REMAT_BARRIER_NO_COTANGENTS"]
+UPGRADE_FLAGS += ["ENABLE_CUSTOM_PRNG"]
 
 nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.error_on_missing_interpreters = True
@@ -45,6 +49,14 @@ def core(session: nox.Session) -> None:
     """The core tests with XLA's optimisations on."""
     session.install("-e", ".[test]")
     session.run("pytest", "-n", "auto", "-m", "", *CORE_TESTS, env=OPTIMISED)
+
+
+@nox.session(python=PYTHONS[-1])
+def upgraded(session: nox.Session) -> None:
+    """The core tests under JAX's upgrade flags, which show its next defaults."""
+    session.install("-e", ".[test]")
+    flags = {f"JAX_{name}": "1" for name in UPGRADE_FLAGS}
+    session.run("pytest", "-n", "auto", "-m", "", *CORE_TESTS, env=flags)
 
 
 @nox.session(python=PYTHONS[-1])

@@ -7,7 +7,6 @@ and that reaches any weight that the batch shares. So a derivative rule runs on
 `invalidate`, which is NaN only if something really depends on the failed lane.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 from jaxtyping import Array, Bool
 
 from optsolve._batching.errors import first_lane, raise_on_use, take_lane
 from optsolve._jax.manual_axes import vary, vary_together, varying_axes
+from optsolve._jax.primitives import batch_elementwise, define_batching, primitive_of
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def _borrow(x: Array, ok: Array) -> Array:
 
 
 def _batch_guard(
-    primitive: core.Primitive, guard: Any, args: Sequence[Any], dims: Sequence[Any]
+    primitive: core.Primitive, guard: Any, _: Any, args: Any, dims: Any
 ) -> tuple[Array, int | None]:
     (x, ok), (x_dim, ok_dim) = args, dims
     if x_dim is not None and ok_dim is not None:
@@ -52,18 +52,11 @@ def _transpose_gate(cotangent: Any, _: Any, ok: Array) -> list[Any]:
     return [None if type(cotangent) is ad.Zero else _gate_p.bind(cotangent, ok), None]
 
 
-_gate_p, _shield_p = core.Primitive("optsolve_gate"), core.Primitive("optsolve_shield")
-for _primitive, _alone, _in_batch in [
-    (_gate_p, _zero_unless, _zero_unless),
-    (_shield_p, lambda x, ok: x, _borrow),
-]:
-    _primitive.def_impl(_alone)
-    _primitive.def_abstract_eval(lambda x, ok: x)
-    mlir.register_lowering(_primitive, mlir.lower_fun(_alone, multiple_results=False))
+_gate_p = primitive_of("optsolve_gate", _zero_unless)
+_shield_p = primitive_of("optsolve_shield", lambda x, ok: x)
+for _primitive, _in_batch in [(_gate_p, _zero_unless), (_shield_p, _borrow)]:
     ad.defjvp(_primitive, lambda tangent, x, ok: _gate_p.bind(tangent, ok), None)
-    batching.primitive_batchers[_primitive] = partial(
-        _batch_guard, _primitive, _in_batch
-    )
+    define_batching(_primitive, partial(_batch_guard, _primitive, _in_batch))
 ad.primitive_transposes[_gate_p] = _transpose_gate
 
 
@@ -114,26 +107,10 @@ def _transpose_invalidate(
     ]
 
 
-def _batch_invalidate(
-    axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any
-) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return _invalidate_p.bind(*args, **params), None
-    front = partial(
-        batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
-    )
-    return _invalidate_p.bind(*map(front, args, dims), **params), 0
-
-
-_invalidate_p = core.Primitive("optsolve_invalidate")
-_invalidate_p.def_impl(_invalidate)
-_invalidate_p.def_abstract_eval(lambda x, bad, **_: x)
-mlir.register_lowering(
-    _invalidate_p, mlir.lower_fun(_invalidate, multiple_results=False)
-)
+_invalidate_p = primitive_of("optsolve_invalidate", _invalidate)
 ad.defjvp(_invalidate_p, _invalidate_jvp, None)
 ad.primitive_transposes[_invalidate_p] = _transpose_invalidate
-batching.fancy_primitive_batchers[_invalidate_p] = _batch_invalidate
+batch_elementwise(_invalidate_p)
 
 
 def link(sources: Any, like: Array) -> Array:

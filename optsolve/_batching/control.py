@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool
 
 from optsolve._jax.manual_axes import vary, varying_axes
+from optsolve._jax.primitives import define_batching, identity_primitive, primitive_of
 
 T = TypeVar("T")
 
@@ -37,14 +36,8 @@ def while_loop(
     return lax.while_loop(keep_going, lambda x: vary(body(x), axes), vary(start, axes))
 
 
-_any_lane_p = core.Primitive("optsolve_any_lane")
-_any_lane_p.def_impl(lambda pred: pred)
-_any_lane_p.def_abstract_eval(lambda pred: pred)
-mlir.register_lowering(_any_lane_p, lambda ctx, pred: [pred])
-batching.primitive_batchers[_any_lane_p] = lambda args, _: (
-    any_lane(args[0].any()),
-    None,
-)
+_any_lane_p = identity_primitive("optsolve_any_lane")
+define_batching(_any_lane_p, lambda axis, args, _: (any_lane(args[0].any()), None))
 
 
 def any_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
@@ -53,13 +46,8 @@ def any_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
 
 
 # True for one problem, whose branch would not run otherwise; the predicate in a batch.
-_in_branch_p = core.Primitive("optsolve_in_branch")
-_in_branch_p.def_impl(jnp.ones_like)
-_in_branch_p.def_abstract_eval(lambda pred: pred)
-mlir.register_lowering(
-    _in_branch_p, mlir.lower_fun(jnp.ones_like, multiple_results=False)
-)
-batching.primitive_batchers[_in_branch_p] = lambda args, dims: (args[0], dims[0])
+_in_branch_p = primitive_of("optsolve_in_branch", jnp.ones_like)
+define_batching(_in_branch_p, lambda axis, args, dims: (args[0], dims[0]))
 
 
 def each_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
@@ -67,11 +55,13 @@ def each_lane(pred: Bool[Array, ""]) -> Bool[Array, ""]:
     return _in_branch_p.bind(pred)
 
 
+def _cond(pred: Array, axes: frozenset[Any], *branches: Callable[[], T]) -> T:
+    return lax.cond(pred, *(lambda f=f: vary(f(), axes) for f in branches))
+
+
 def if_any(pred: Bool[Array, ""], compute: Callable[[], T], skip: Callable[[], T]) -> T:
     """`compute()` for every lane if any wants it, so it must not harm the others."""
-    axes = varying_axes(pred)
-    branches = (lambda f=f: vary(f(), axes) for f in (compute, skip))
-    return lax.cond(any_lane(pred), *branches)
+    return _cond(any_lane(pred), varying_axes(pred), compute, skip)
 
 
 def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
@@ -83,14 +73,11 @@ def when(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
 def unless(pred: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`when(~pred, ...)`, for a `compute` that is the rule and not the exception."""
     chosen = lambda: select(each_lane(~pred), compute(), otherwise)
-    axes = varying_axes(pred)
-    branches = (lambda f=f: vary(f(), axes) for f in (lambda: otherwise, chosen))
-    return lax.cond(~any_lane(~pred), *branches)
+    return _cond(~any_lane(~pred), varying_axes(pred), lambda: otherwise, chosen)
 
 
 def branch(
     pred: Bool[Array, ""], if_true: Callable[[], T], if_false: Callable[[], T]
 ) -> T:
     """`lax.cond`, with results that vary over devices as `pred` does."""
-    axes = varying_axes(pred)
-    return lax.cond(pred, *(lambda f=f: vary(f(), axes) for f in (if_true, if_false)))
+    return _cond(pred, varying_axes(pred), if_true, if_false)

@@ -1,7 +1,7 @@
 """Raising an error from inside a JAX program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool
 
 from optsolve._jax.closure import is_tracer
 from optsolve._jax.manual_axes import vary, vary_together, varying_axes
+from optsolve._jax.primitives import define_batching, primitive_of
 
 Describe = Callable[..., str]
 
@@ -78,21 +79,13 @@ def callback_effects() -> Any:
 
 
 def _batch(
-    axis: Any,
-    args: Sequence[Any],
-    dims: Sequence[int | None],
-    *,
-    describe: Describe,
-    shape: tuple[int, ...],
+    axis: Any, args: Any, _: Any, *, describe: Describe, shape: tuple[int, ...]
 ) -> tuple[list[Any], list[Any]]:
-    if any(dim is not None for dim in dims):
-        pairs = zip(args, dims, strict=True)
-        count, *rest = (jnp.broadcast_to(x, (axis.size,)) for x, _ in pairs)
-        lane = first_lane(count > 0)
-        first, *details = (take_lane(x, lane) for x in rest)
-        args = [count.sum(dtype=count.dtype), lane * math.prod(shape) + first, *details]
-        shape = (axis.size, *shape)
-    return check_p.bind(*args, describe=describe, shape=shape), []
+    count, *rest = (jnp.broadcast_to(x, (axis.size,)) for x in args)
+    lane = first_lane(count > 0)
+    first, *details = (take_lane(x, lane) for x in rest)
+    args = [count.sum(dtype=count.dtype), lane * math.prod(shape) + first, *details]
+    return check_p.bind(*args, describe=describe, shape=(axis.size, *shape)), []
 
 
 # The effect is what keeps the check alive when nothing uses the solve's value.
@@ -100,7 +93,7 @@ check_p = core.Primitive("optsolve_check")
 check_p.multiple_results = True
 check_p.def_impl(_raise)
 check_p.def_effectful_abstract_eval(lambda *_, **__: ([], callback_effects()))
-batching.fancy_primitive_batchers[check_p] = _batch
+define_batching(check_p, _batch)
 ad.primitive_transposes[check_p] = lambda _, *args, **__: [None] * len(args)
 mlir.register_lowering(check_p, _lower)
 
@@ -136,10 +129,7 @@ def _transpose_refusal(cotangent: Any, _: Any, *, message: str) -> list[None]:
     return [None] if type(cotangent) is ad.Zero else _refuse(message=message)
 
 
-_refuse_p = core.Primitive("optsolve_refuse")
-_refuse_p.def_impl(_refuse)
-_refuse_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_refuse_p, _refuse)
+_refuse_p = primitive_of("optsolve_refuse", _refuse)
 ad.deflinear2(_refuse_p, _transpose_refusal)
 batching.defvectorized(_refuse_p)
 

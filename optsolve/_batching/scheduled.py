@@ -15,7 +15,8 @@ from optsolve._batching import schedule
 from optsolve._batching.errors import callback_effects
 from optsolve._batching.levels import Levels, add_level, output_avals
 from optsolve._jax.closure import trace
-from optsolve._jax.jaxprs import evaluate, opaque_primitive
+from optsolve._jax.jaxprs import evaluate
+from optsolve._jax.primitives import opaque_primitive
 
 T = TypeVar("T")
 

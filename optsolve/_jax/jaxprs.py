@@ -28,8 +28,9 @@ _HIGH_LEVEL_CALLS = {
 
 def body_of(call: core.JaxprEqn) -> Any:
     """The jaxpr that a call runs, whatever rule it has for its derivative."""
-    params = call.params["_prim"].pp_params() if "_prim" in call.params else call.params
-    return params.get("call_jaxpr") or params.get("jaxpr")
+    params = call.params["_prim"].params if "_prim" in call.params else call.params
+    traced = getattr(params.get("traced"), "jaxpr", None)
+    return traced or params.get("call_jaxpr") or params.get("jaxpr")
 
 
 def _is_high_level_call(eqn: core.JaxprEqn) -> bool:
@@ -47,17 +48,6 @@ def name_of(eqn: core.JaxprEqn) -> str:
 
 def is_control_flow(eqn: core.JaxprEqn) -> bool:
     return name_of(eqn) in _CONTROL_FLOW
-
-
-def opaque_primitive(name: str) -> core.Primitive:
-    """A primitive that carries a jaxpr, and lowers it by tracing it again.
-
-    That expands any high-level operation inside, so the primitive is not one itself.
-    """
-    primitive = core.Primitive(name)
-    primitive.multiple_results = True
-    primitive.is_high = lambda *_, **__: False
-    return primitive
 
 
 def expanded(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

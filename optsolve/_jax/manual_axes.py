@@ -6,10 +6,11 @@ import equinox as eqx
 import jax
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from optsolve._jax.closure import Closure
 from optsolve._jax.jaxprs import evaluate, on_mesh
+from optsolve._jax.primitives import identity_primitive
 
 T = TypeVar("T")
 
@@ -95,10 +96,7 @@ def _transpose_retype(cotangent: Any, x: Any, *, axes: frozenset[Any]) -> list[A
     return [retype(cotangent, x.aval.manual_axis_type.varying)]
 
 
-_retype_p = core.Primitive("optsolve_retype")
-_retype_p.def_impl(lambda x, axes: x)
-_retype_p.def_abstract_eval(_retyped)
-mlir.register_lowering(_retype_p, lambda ctx, x, axes: [x])
+_retype_p = identity_primitive("optsolve_retype", _retyped)
 ad.deflinear2(_retype_p, _transpose_retype)
 batching.defvectorized(_retype_p)
 

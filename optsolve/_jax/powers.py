@@ -22,11 +22,12 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 from jaxtyping import Array
 
 from optsolve._jax.jaxprs import as_call, is_control_flow, rewrite
 from optsolve._jax.manual_axes import vary_together
+from optsolve._jax.primitives import batch_elementwise, primitive_of
 
 # What the first operand of a product is. The second is always a slope.
 Role = Literal["slope", "tangent", "cotangent"]
@@ -51,26 +52,16 @@ def _transpose(cotangent: Any, a: Any, b: Any, role: Role) -> list[Any]:
     return [None, _times(a, cotangent)]
 
 
-def _batch(axis: Any, args: Any, dims: Any, role: Role) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return _times(*args, role=role), None
-    front = partial(
-        batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis
-    )
-    return _times(*map(front, args, dims), role=role), 0
-
-
-_times_p = core.Primitive("optsolve_times")
-_times_p.def_impl(_zero_wins)
-_times_p.def_abstract_eval(lambda a, b, role: a.update(weak_type=False))
-mlir.register_lowering(_times_p, mlir.lower_fun(_zero_wins, multiple_results=False))
+_times_p = primitive_of(
+    "optsolve_times", _zero_wins, lambda a, b, role: a.update(weak_type=False)
+)
 ad.defjvp(
     _times_p,
     lambda da, a, b, role: _times(da, b, role),
     lambda db, a, b, role: _times(a, db, role),
 )
 ad.primitive_transposes[_times_p] = _transpose
-batching.fancy_primitive_batchers[_times_p] = _batch
+batch_elementwise(_times_p)
 
 Slope = Callable[[Array, Array, Array], Array]  # from both operands and the result
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jaxtyping import Array, Inexact, Int
 
 from optsolve._batching import schedule
@@ -23,8 +23,8 @@ from optsolve._batching.containment import gate, invalidate, shield
 from optsolve._batching.errors import raise_on_use
 from optsolve._batching.levels import Levels, add_level, lockstep, output_avals
 from optsolve._jax.closure import split_arrays
-from optsolve._jax.jaxprs import opaque_primitive
 from optsolve._jax.manual_axes import vary, vary_arrays, varying_axes
+from optsolve._jax.primitives import define_batching, opaque_primitive
 from optsolve._linear.direct import DirectState, Factors
 from optsolve._linear.lu import LU
 from optsolve._linear.system import System, constant
@@ -141,8 +141,6 @@ def _batch(
     plan: _Plan,
     levels: Levels,
 ) -> tuple[list[Any], list[int | None]]:
-    if all(dim is None for dim in dims):
-        return solve_p.bind(*args, jaxpr=jaxpr, plan=plan, levels=levels), [None] * 3
     args, jaxpr, levels = add_level(axis, args, dims, jaxpr, levels)
     shared = all(dim is None for dim in dims[:-1])
     if shared and plan.rebuild(args[:-1]).state is None:
@@ -265,6 +263,6 @@ def _transpose(
 solve_p.def_impl(_impl)
 solve_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(solve_p, _lower)
-batching.fancy_primitive_batchers[solve_p] = _batch
+define_batching(solve_p, _batch)
 ad.primitive_jvps[solve_p] = _jvp
 ad.primitive_transposes[solve_p] = _transpose

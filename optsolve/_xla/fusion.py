@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
+
+from optsolve._jax.primitives import identity_primitive
 
 T = TypeVar("T")
 
@@ -37,12 +38,9 @@ def _lower_on_cpu(ctx: Any, x: Any) -> Any:
     return [out]
 
 
-_once_p = core.Primitive("optsolve_once")
-_once_p.def_impl(lambda x: x)
-_once_p.def_abstract_eval(lambda x: x)
+_once_p = identity_primitive("optsolve_once")
 ad.deflinear2(_once_p, lambda cotangent, _: [cotangent])
 batching.defvectorized(_once_p)
-mlir.register_lowering(_once_p, lambda ctx, x: [x])
 mlir.register_lowering(_once_p, _lower_on_cpu, platform="cpu")
 
 

@@ -16,7 +16,7 @@ import jax
 from jax import lax
 from jax.extend import core
 from jax.extend.mlir import ir
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from optsolve._jax.closure import trace
 from optsolve._jax.jaxprs import (
@@ -24,7 +24,6 @@ from optsolve._jax.jaxprs import (
     evaluate,
     expanded,
     is_control_flow,
-    opaque_primitive,
     rewrite,
 )
 from optsolve._jax.manual_axes import zeros_of
@@ -34,6 +33,7 @@ from optsolve._jax.native import (
     is_too_large,
     stays_native,
 )
+from optsolve._jax.primitives import define_batching, opaque_primitive
 from optsolve._xla.fusion import ATTRIBUTES, keep_call
 from optsolve._xla.vectorise import vectorised
 
@@ -129,7 +129,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
     return outputs
 
 
-def _batch(args: Any, dims: Any, *, jaxpr: core.ClosedJaxpr) -> tuple[Any, list[int]]:
+def _batch(_: Any, args: Any, dims: Any, *, jaxpr: core.ClosedJaxpr) -> Any:
     """An outer level of a batch is being tiled, and marks its own loops afterwards."""
     outputs = jax.vmap(lambda *xs: evaluate(jaxpr, *xs), tuple(dims))(*args)
     return outputs, [0] * len(outputs)
@@ -138,7 +138,7 @@ def _batch(args: Any, dims: Any, *, jaxpr: core.ClosedJaxpr) -> tuple[Any, list[
 _kernel_p = opaque_primitive("optsolve_kernel")
 _kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_kernel_p, _lower)
-batching.primitive_batchers[_kernel_p] = _batch
+define_batching(_kernel_p, _batch)
 
 
 def _on_usual_path(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -8,14 +8,14 @@ through it, only speed changes.
 """
 
 import math
-from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool
+
+from optsolve._jax.primitives import primitive_of
 
 _UNROLLED_SIZE = 400  # instructions, where LLVM's limit is 300
 # LLVM simulates a shorter loop, and finds that the dead code folds. It unrolls no
@@ -40,13 +40,13 @@ def _true_by_dead_code(seed: Array) -> Bool[Array, "..."]:
     return hashed != 1  # at every index of every rollable loop, as a test shows
 
 
-_lowering = partial(mlir.lower_fun, multiple_results=False)
-_true_p = core.Primitive("optsolve_true_by_dead_code")
-_true_p.def_impl(_true)
-_true_p.def_abstract_eval(lambda seed: seed.update(dtype=np.dtype(bool)))
+_true_p = primitive_of(
+    "optsolve_true_by_dead_code", _true, lambda seed: seed.update(dtype=np.dtype(bool))
+)
 batching.defvectorized(_true_p)
-mlir.register_lowering(_true_p, _lowering(_true))
-mlir.register_lowering(_true_p, _lowering(_true_by_dead_code), platform="cpu")
+mlir.register_lowering(
+    _true_p, mlir.lower_fun(_true_by_dead_code, multiple_results=False), platform="cpu"
+)
 
 
 def rolled(x: Array, seed: Array) -> Array:

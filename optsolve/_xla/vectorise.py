@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
 from optsolve._jax.native import LARGEST_REDUCTION, is_small_product, size_of
+from optsolve._jax.primitives import define_batching, primitive_of
 from optsolve._xla.fusion import once
 from optsolve._xla.unrolling import ROLLABLE, rolled
 
@@ -200,17 +200,15 @@ def _rule(eqn: Any, native: bool) -> Rule | None:
     return None
 
 
-_rewritten_p = core.Primitive("optsolve_rewritten")
-_rewritten_p.def_abstract_eval(lambda *_, rule, out: out)
-# An outer level of a batch may yet tile the loop that holds it.
-batching.primitive_batchers[_rewritten_p] = lambda args, dims, rule, out: (
-    jax.vmap(rule, tuple(dims))(*args),
-    0,
+def _batch(_: Any, args: Any, dims: Any, rule: Rule, out: Any) -> tuple[Any, int]:
+    """An outer level of a batch may yet tile the loop that holds it."""
+    return jax.vmap(rule, tuple(dims))(*args), 0
+
+
+_rewritten_p = primitive_of(
+    "optsolve_rewritten", lambda *xs, rule, out: rule(*xs), lambda *_, rule, out: out
 )
-mlir.register_lowering(
-    _rewritten_p,
-    mlir.lower_fun(lambda *args, rule, out: rule(*args), multiple_results=False),
-)
+define_batching(_rewritten_p, _batch)
 
 
 def vectorised(eqn: Any, native: bool) -> core.JaxprEqn:

@@ -137,3 +137,12 @@ def test_saving_over_a_private_file_keeps_it_private(tmp_path):
     path.touch(0o600)
     ox.save(path, ox.load(STORED / "1_curve.npz"))
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["absent/fit.npz", "folder"])
+def test_a_path_that_cannot_be_written_is_named(tmp_path, name):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(OSError) as caught:
+        ox.save(tmp_path / name, ox.load(STORED / "1_curve.npz"))
+    assert caught.value.filename == str(tmp_path / name)
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]

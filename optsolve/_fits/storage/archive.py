@@ -91,6 +91,11 @@ def write(path: Any, record: dict[str, Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        # Name the user's file, and not the draft.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 
