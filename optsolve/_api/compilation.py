@@ -29,6 +29,7 @@ from optsolve._jax.canonical import (
     with_constants_as_inputs,
 )
 from optsolve._jax.closure import is_tracer
+from optsolve._jax.contents import contents
 from optsolve._jax.jaxprs import evaluate
 
 _shelf_for = shelves(512)  # a program has two keys
@@ -97,8 +98,8 @@ def stage(
 ) -> Staged:
     """`function`, traced now for arguments like `args`.
 
-    `source` holds the user's functions. The opaque parts of the trace count as the same
-    while it does, or a model with an ODE solve would compile at every call.
+    `source` holds the user's functions. While it is the same, the opaque parts of the
+    trace are compared by their contents, or an ODE model would compile at every call.
     """
     arrays, rest = _split(args)
     run = lambda *arrays: _split(function(*rest.combine(arrays)))
@@ -107,12 +108,12 @@ def stage(
     eager = not any(map(is_tracer, [*arrays, *closed.consts]))
     jaxpr, constants = with_constants_as_inputs(closed, floats=eager)
     readable, opaque = fingerprint(jaxpr)
-    found = [_shelf_for(readable, outputs, x) for x in (_identity(source), opaque)]
-    program = next((s[0] for s in found if s), _Program(jaxpr, outputs))
-    found[0][:] = [program]
-    if program.jaxpr is jaxpr:
-        found[1][:] = [program]
-    return Staged(constants, program)
+    if shelf := _shelf_for(readable, outputs, opaque):
+        return Staged(constants, shelf[0])
+    alike = _shelf_for(readable, outputs, _identity(source), contents(jaxpr))
+    if not alike:
+        alike[:] = shelf[:] = [_Program(jaxpr, outputs)]
+    return Staged(constants, alike[0])
 
 
 def _meaning(uses: Callable[..., Any], args: tuple[Any, ...]) -> Hashable | None:

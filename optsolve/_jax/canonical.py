@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from optsolve._jax.closure import is_tracer
+
 _READABLE = type(None), int, float, complex, str, enum.Enum, np.dtype, np.generic
 
 
@@ -75,13 +77,14 @@ def _read(param: Any, opaque: list[Any]) -> Hashable:
     if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
         opaque.append(param)
         return type(param)
-    if param not in _known:
-        _known[param] = fingerprint(param)
-    opaque.append(_known[param].opaque)
-    return _known[param].readable
+    inner = fingerprint(param)
+    opaque.append(inner.opaque)
+    return inner.readable
 
 
 def fingerprint(closed: core.Jaxpr | core.ClosedJaxpr) -> Fingerprint:
+    if closed in _known:
+        return _known[closed]
     jaxpr: Any = getattr(closed, "jaxpr", closed)
     results = (v for eqn in jaxpr.eqns for v in eqn.outvars)
     variables = [*jaxpr.constvars, *jaxpr.invars, *results]
@@ -97,12 +100,12 @@ def fingerprint(closed: core.Jaxpr | core.ClosedJaxpr) -> Fingerprint:
 
     readable = (
         tuple(v.aval for v in variables),
-        tuple(map(digest, getattr(closed, "consts", ()))),
+        tuple(is_tracer(x) or digest(x) for x in getattr(closed, "consts", ())),
         tuple(map(equation, jaxpr.eqns)),
         tuple(map(name, jaxpr.outvars)),
     )
     # A frozenset remembers its hash, and a tuple does not.
-    return Fingerprint(frozenset([readable]), tuple(opaque))
+    return _known.setdefault(closed, Fingerprint(frozenset([readable]), tuple(opaque)))
 
 
 def shelves(most: int) -> Callable[..., list[Any]]:

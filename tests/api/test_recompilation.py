@@ -172,7 +172,56 @@ def unit_slope(y, _):
     return lx.FunctionLinearOperator(lambda v: v, jax.ShapeDtypeStruct((), y.dtype))
 
 
+def by_callback(y, _):
+    level = KNOBS.level
+    return y - jax.pure_callback(
+        lambda: np.float64(level), jax.ShapeDtypeStruct((), y.dtype)
+    )
+
+
+def by_operator(y, _):
+    operator = lx.FunctionLinearOperator(lambda v: v / KNOBS.level, y)
+    return y - lx.linear_solve(operator, jnp.ones_like(y), lx.LU()).value
+
+
+def by_option(y, _):
+    side = "left" if KNOBS.level == 1 else "right"
+    return y - jnp.searchsorted(jnp.arange(3.0), 1.0, side).astype(y.dtype)
+
+
+@jax.custom_vjp
+def pulled(x):
+    return x
+
+
+pulled.defvjp(lambda x: (x, None), lambda _, cotangent: (times_level(cotangent),))
+
+
+@jax.custom_jvp
+def pushed(x):
+    return x
+
+
+pushed.defjvps(lambda tangent, *_: KNOBS.level * tangent)
+
+
+def by_rule(y, args):
+    rule, x = args
+    return (
+        y - rule(x) + 0 * jnp.logaddexp(x, 1)
+    )  # whose own rule is shared by all traces
+
+
+def root_of(fn, args=None):
+    return ox.root_find(fn, ox.Newton(), 0.0, args).value
+
+
 LEVEL_BY = {
+    "callback": lambda: root_of(by_callback),
+    "operator": lambda: root_of(by_operator),
+    "option": lambda: root_of(by_option),
+    "custom_jvp": lambda: jax.grad(lambda x: root_of(by_rule, (pushed, x)))(1.0),
+    "custom_vjp": lambda: jax.grad(lambda x: root_of(by_rule, (pulled, x)))(1.0),
     "root": lambda: ox.root_find(shifted, ox.Newton(), 0.0).value,
     "jacobian": lambda: (
         ox.root_find(shifted, ox.Newton(), 0.0, jacobian=unit_slope).value
@@ -271,9 +320,9 @@ def test_an_ode_that_is_traced_anew_is_compiled_once(compilations):
         at = diffrax.SaveAt(ts=t)
         return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 5, 0.1, 1.0, saveat=at).ys
 
-    fit = lambda: ox.curve_fit(model, TIMES * 1.0, np.exp(-TIMES), 0.7).value
+    fit = lambda k=1: ox.curve_fit(model, TIMES / k, np.exp(-TIMES), 0.7).value
     for KNOBS.level in (1.0, 2.0):
         np.testing.assert_allclose(fit(), 1 / KNOBS.level, 1e-5)
     compilations.clear()
-    np.testing.assert_allclose(fit(), 0.5, 1e-5)
+    np.testing.assert_allclose([fit(), fit(2)], [0.5, 1], 1e-5)
     assert not compilations
