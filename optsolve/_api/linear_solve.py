@@ -137,7 +137,7 @@ def _solve_flat(system: System, vector: Any, throw: bool) -> Solved:
     return Solved(jax.lax.complex(x[0], x[1]), codes.max(), steps.max())
 
 
-def _takes_on_trust(operator: Any, solver: Any, state: Any) -> bool:
+def takes_on_trust(operator: Any, solver: Any, state: Any) -> bool:
     """Whether a tag or a state lets the solver read less than the operator."""
     reads_all = isinstance(solver, LU | QR | SparseLU | lx.SVD)
     shaped = Structured | lx.DiagonalLinearOperator | lx.TridiagonalLinearOperator
@@ -176,7 +176,7 @@ def _system(
     if is_iterative(solver):  # its state is only the operator, and may be another's
         return System(operator, solver, options)
     return System(
-        operator, solver, options, state, _takes_on_trust(operator, solver, state)
+        operator, solver, options, state, takes_on_trust(operator, solver, state)
     )
 
 

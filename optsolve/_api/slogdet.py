@@ -7,7 +7,12 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Int
 
-from optsolve._api.linear_solve import as_operator, as_traceable, check_solver
+from optsolve._api.linear_solve import (
+    as_operator,
+    as_traceable,
+    check_solver,
+    takes_on_trust,
+)
 from optsolve._batching.errors import raise_if
 from optsolve._linear.choice import choose_solver
 from optsolve._linear.determinant import judged_log_det
@@ -17,6 +22,7 @@ from optsolve._linear.direct import (
     LogDet,
     common_dtype,
 )
+from optsolve._linear.primitive import solve
 from optsolve._linear.sparse import is_sparse
 from optsolve._linear.structured.base import StructuredFactors
 from optsolve._linear.structured.parts import ByStructure, explicit
@@ -24,10 +30,13 @@ from optsolve._linear.structured.refinement import unrefined
 from optsolve._linear.structured.tridiagonal import Tridiagonal, TridiagonalFactors
 from optsolve._linear.system import System, constant
 from optsolve._linear.triangular import DiagonalFactors
+from optsolve._linear.vectors import probe
 from optsolve._solution import RESULT_NAMES, RESULTS, SUCCESS, to_code
 
+_BREAKDOWN = to_code(RESULTS.breakdown)
 
-def _factorised(operator: Any, requested: Any, state: Any) -> DirectState:
+
+def _factorised(operator: Any, requested: Any, state: Any) -> System:
     solver = choose_solver(operator, requested)
     if not isinstance(solver, AbstractDirectSolver):
         raise ValueError(
@@ -43,7 +52,18 @@ def _factorised(operator: Any, requested: Any, state: Any) -> DirectState:
     if state is not None and isinstance(unrefined(state.factors), TridiagonalFactors):
         state = None
     solver = ByStructure() if isinstance(solver, Tridiagonal) else solver
-    return constant(System(operator, solver, {}, state).factorised().state)
+    trusting = takes_on_trust(operator, solver, state)
+    return constant(System(operator, solver, {}, state, trusting).factorised())
+
+
+def _code(system: System) -> Int[Array, ""]:
+    """That of the factors, unless a trial solve shows them to be false."""
+    code = system.state.code
+    if not system.trusting:
+        return code
+    vector = probe(system.operator.in_size(), common_dtype(system.operator))
+    false = (code == SUCCESS) & (solve(system, vector).code == _BREAKDOWN)
+    return jnp.where(false, _BREAKDOWN, code)
 
 
 @eqx.filter_jit
@@ -57,14 +77,15 @@ def _compiled(given: Any, solver: Any, state: Any) -> tuple[LogDet, Int[Array, "
     if operator.in_size() == 0:
         one = jnp.ones((), common_dtype(operator))
         return (one, 0 * one.real), jnp.asarray(SUCCESS)
-    state = _factorised(operator, solver, state)
-    if isinstance(state.factors, StructuredFactors | DiagonalFactors):
+    system = _factorised(operator, solver, state)
+    factors, code = system.state.factors, _code(system)
+    if isinstance(factors, StructuredFactors | DiagonalFactors):
         operator = explicit(operator)
     elif not is_sparse(operator):
         operator = lx.MatrixLinearOperator(operator.as_matrix())
-    sign, log_abs = judged_log_det(operator, state.factors, state.code)
-    unstable = (state.code == SUCCESS) & ~jnp.isfinite(log_abs)
-    return (sign, log_abs), jnp.where(unstable, to_code(RESULTS.breakdown), state.code)
+    sign, log_abs = judged_log_det(operator, factors, code)
+    unstable = (code == SUCCESS) & ~jnp.isfinite(log_abs)
+    return (sign, log_abs), jnp.where(unstable, _BREAKDOWN, code)
 
 
 def _describe(code: Any) -> str:
@@ -83,8 +104,8 @@ def slogdet(
 
     As in NumPy, a singular operator gives `(0, -inf)`. That includes one that rounding
     its entries could make singular. The result is NaN if the operator is not finite,
-    is not definite as tagged, or is a `Bordered` or `LowRankUpdate` whose `a` is weak
-    beyond their limits. In all these cases the derivative is NaN.
+    is not as its tags or `state` say, or is a `Bordered` or `LowRankUpdate` whose `a`
+    is weak beyond their limits. In all these cases the derivative is NaN.
 
     Args:
         operator: A square array or any Lineax operator. A structured one is never

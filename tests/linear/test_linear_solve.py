@@ -187,6 +187,17 @@ def test_a_state_is_reused_and_derivatives_still_flow(solver):
     _check(solve, exact, _random((3, 3)), _random((3,)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_no_determinant_comes_from_a_false_tag_or_state(dtype):
+    matrix = jnp.array([[3, 1, 1], [0.5, 4, 1], [1, 2, 5]], dtype)
+    state = ox.linear_solve(matrix, matrix[0]).state
+    assert_allclose(ox.slogdet(matrix, state=state)[1], np.log(49.5), 1e-6)
+    assert np.isnan(ox.slogdet(2 * matrix, state=state)).all()
+    for tag in (lx.positive_semidefinite_tag, lx.diagonal_tag, lx.lower_triangular_tag):
+        with pytest.raises(RuntimeError, match="breakdown"):
+            ox.slogdet(lx.MatrixLinearOperator(matrix, tag), throw=True)
+
+
 def test_a_state_is_not_factorised_again():
     matrix, vector = _random((LARGE, LARGE)), _random((LARGE,))
     state = ox.linear_solve(matrix, vector).state
