@@ -13,6 +13,7 @@ from optsolve._api.arguments import check_function
 from optsolve._api.arrays import as_array, as_arrays, weakly_typed
 from optsolve._api.unknowns import spread_over
 from optsolve._jax.closure import is_tracer, trace
+from optsolve._jax.precision import without_wraps
 from optsolve._linear.vectors import Vector, concatenate_leaves
 from optsolve._problem.constraints import Constraints
 from optsolve._problem.layout import Layout
@@ -170,7 +171,7 @@ def flat_constraints(
         found.append(Layout.of(values, y0.dtype))
         return found[0].flatten(values), []
 
-    traced, [layout] = trace(function, y0), found
+    traced, [layout] = without_wraps(trace(function, y0), args), found
     values = layout.unflatten(jnp.zeros(layout.size, y0.dtype))
 
     def limits(which: str, missing: float) -> Vector:

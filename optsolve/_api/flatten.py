@@ -32,7 +32,7 @@ from optsolve._jax.manual_axes import (
 )
 from optsolve._jax.modes import forward_variant
 from optsolve._jax.powers import with_powers_of_zero
-from optsolve._jax.precision import half_precision_epsilon
+from optsolve._jax.precision import half_precision_epsilon, without_wraps
 from optsolve._linear.krylov import function_operator
 from optsolve._linear.vectors import Vector, concatenate_leaves, epsilon
 from optsolve._problem.compression import Compression, Sparse
@@ -213,7 +213,7 @@ def _trace(statement: Statement, layout: Layout, y0: Vector) -> _Traced:
             )
         return layout.flatten(out) - y, extras
 
-    traced = trace(function, y0)
+    traced = without_wraps(trace(function, y0), statement.args)
     traced = dataclasses.replace(traced, jaxpr=with_powers_of_zero(traced.jaxpr))
     outputs, rebuild = found
 
@@ -240,7 +240,7 @@ def _trace_jacobian(
         weights = jax.jvp(robust, (raw,), (jnp.ones_like(raw),))[1]
         return function_operator(lambda v: weights * operator.mv(v), y)
 
-    return trace(at, y0)
+    return without_wraps(trace(at, y0), statement.args)
 
 
 def _trace_preconditioner(statement: Statement, layout: Layout, y0: Vector) -> Closure:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from optsolve._api.flatten import flat_like
 from optsolve._fits.data import Data, for_each_leaf
-from optsolve._fits.residuals import like_y, predict_observed
+from optsolve._fits.residuals import call_on, like_y, predict_observed
 from optsolve._linear.vectors import Scalar, tiny
 from optsolve._problem.layout import Layout, is_complex
 
@@ -119,7 +119,9 @@ def flat_sigma(data: Data, params: PyTree, layout: Layout, mean: Flat) -> Flat |
     """`sigma`, if it was given; NaN where it is not positive."""
     given = data.sigma
     if data.sigma_of is not None:
-        found = data.sigma_of(like_y(data, layout.unflatten(mean)), data.x, params)
+        found = call_on(
+            data.sigma_of, like_y(data, layout.unflatten(mean)), data.x, params
+        )
         if found is None:
             raise TypeError("`sigma` returned `None`. Does it lack a `return`?")
         given = for_each_leaf(found, data.y, "sigma", 1.0)

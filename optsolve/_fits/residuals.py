@@ -1,6 +1,5 @@
 """The weighted residuals of a model, and the errors of a fit that minimises them."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -28,18 +27,16 @@ from optsolve._problem.problem import jacobian_rows
 from optsolve._solution import Solution
 
 
-def _call(function: Callable[..., Any], x: PyTree, params: PyTree) -> PyTree:
-    """An entry of `x` that is an index stays an integer, even if it is also raised to a
-    power."""
-    if not any(map(is_integer, jax.tree.leaves(x))):
-        return function(x, params)
-    traced = trace(lambda: function(x, params))
-    return dataclasses.replace(traced, jaxpr=without_wraps(traced.jaxpr))()
+def call_on(function: Callable[..., Any], *args: PyTree) -> PyTree:
+    """`function(..., x, params)`, in which no integer of `x` overflows."""
+    if not any(map(is_integer, jax.tree.leaves(x := args[-2]))):
+        return function(*args)
+    return without_wraps(trace(lambda: function(*args)), x)()
 
 
 def predict(data: Data, params: PyTree) -> list[Array]:
     """The model's output for each leaf of `y`, in a dtype that holds both."""
-    out = _call(data.model, data.x, params)
+    out = call_on(data.model, data.x, params)
     if out is None:
         raise TypeError("`model` returned `None`. Does it lack a `return`?")
     if type(out) in (list, tuple) and type(data.y) in (list, tuple):

@@ -1,7 +1,9 @@
 """Where a function computes in a type too narrow for its values."""
 
+import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
+from optsolve._jax.closure import Closure
 from optsolve._jax.jaxprs import as_call, is_control_flow, marked_equations, rewrite
 
 _GROWS = {lax.mul_p, lax.integer_pow_p, lax.square_p}
@@ -74,6 +77,13 @@ def _without_wraps(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return jaxpr.replace(eqns=eqns) if makers else jaxpr
 
 
-def without_wraps(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Products of integers that end as floats, such as `x**4`, cannot overflow."""
-    return rewrite(closed, enters=is_control_flow, finish=_without_wraps)
+def without_wraps(traced: Closure, data: Any) -> Closure:
+    """If `data` holds integers, their products that end as floats cannot overflow.
+
+    An array that is also an index cannot simply be made a float, as in `p[x] * x**4`.
+    """
+    is_signed = lambda x: eqx.is_array(x) and jnp.issubdtype(x.dtype, np.signedinteger)
+    if not any(map(is_signed, jax.tree.leaves(data))):
+        return traced
+    jaxpr = rewrite(traced.jaxpr, enters=is_control_flow, finish=_without_wraps)
+    return dataclasses.replace(traced, jaxpr=jaxpr)

@@ -97,6 +97,30 @@ def test_an_index_that_is_raised_to_a_power_does_not_wrap():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("standard_promotion")
+def test_nor_does_it_wrap_in_args_a_constraint_or_sigma():
+    x, table = np.int32([100, 300, 400, 500]), jnp.zeros(501, np.float32)
+    power = lambda x: 1e-9 * x**4 + table[x]
+    exact, misses = 1e-9 * x**4.0, np.array([1, -1, 1, -1])
+    with jax.enable_x64(False):
+        root = ox.root_find(lambda y, x: y - power(x), ox.Newton(), jnp.ones(4), x)
+        assert_allclose(root.value, exact, 1e-5)
+        above = ox.Constraint(lambda y, x: y - power(x), lower=0)
+        least = ox.minimise(
+            lambda y, _: y @ y, ox.SQP(), jnp.ones(4), x, constraints=above
+        )
+        assert_allclose(least.value, exact, 1e-4)
+        fit = ox.curve_fit(
+            lambda x, _: 0.0,
+            x,
+            2 * exact * misses,
+            1.0,
+            sigma=lambda _, x, p: p * power(x),
+        )
+        assert_allclose(fit.value, 2, 1e-3)
+
+
+@pytest.mark.slow
 def test_the_profile_of_a_long_sum_in_float32():
     y = np.float32(np.random.default_rng(0).normal(0, 2.5, 1_000_000))
     terms = lambda p, y: jax.scipy.stats.norm.logpdf(y, p, 2.5)

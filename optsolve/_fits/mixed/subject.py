@@ -19,7 +19,7 @@ from optsolve._fits.missing import without_gaps
 from optsolve._fits.mixed.population import KnownPopulation, Parts, Population
 from optsolve._fits.noise import noise_sd
 from optsolve._fits.normal import Flat, Observed, flat_sigma, real_layout
-from optsolve._fits.residuals import like_y, predict
+from optsolve._fits.residuals import call_on, like_y, predict
 from optsolve._jax.closure import Closure, split_arrays, trace
 from optsolve._jax.modes import supported_modes, without_backsolve
 from optsolve._linear.vectors import Scalar, Vector, matvec
@@ -138,7 +138,7 @@ def _with_defined_padding(
 
 def _checked_density(data: Data, y: PyTree, mean: PyTree, params: PyTree) -> PyTree:
     assert data.density is not None
-    terms = data.density(y, mean, data.x, params)
+    terms = call_on(data.density, y, mean, data.x, params)
     if jax.tree.map(np.shape, terms) != jax.tree.map(np.shape, y):
         raise ValueError(
             "`noise` must return the log density of each observation, shaped like "
