@@ -6,13 +6,13 @@ its closure, its attributes and the globals that it names. A difference that doe
 matter costs only a compilation.
 """
 
+import contextlib
+import dis
 import enum
 import gc
 import sys
-import sysconfig
 import types
-from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,36 +27,70 @@ from optsolve._jax.canonical import digest, fingerprint
 _PRINTABLE = type(None), int, float, complex, str, bytes, enum.Enum, np.generic
 _HASHABLE = np.dtype, AbstractValue, core.Primitive, types.CodeType, types.ModuleType
 _HASHABLE += Sharding, Mesh, AbstractMesh
-# The globals of what is installed there are taken to be constant.
-_LIBRARIES = tuple(sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib"))
+_OF_COMPILED = "__name__", "__wrapped__", "__func__", "__self__"
+_PICKLING = "__getstate__", "__reduce__", "__reduce_ex__"
+_LIBRARIES = {"diffrax", "equinox", "jax", "lineax", "optsolve"}  # even if editable
+_LIBRARIES |= sys.stdlib_module_names
 
 # A jaxpr or a rule from `jit`'s cache keeps its first meaning, as it does in plain JAX.
 _known: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
-def _is_users(module: Any) -> bool:
-    name = getattr(module, "__name__", "").partition(".")[0]
-    ours = name in sys.stdlib_module_names or name == "optsolve"
-    return not ours and not str(getattr(module, "__file__", "")).startswith(_LIBRARIES)
+def _is_users(module: str | None) -> bool:
+    """The globals of an installed library are taken to be constant."""
+    package = str(module).partition(".")[0]
+    path = str(getattr(sys.modules.get(package), "__file__", ""))
+    return package not in _LIBRARIES and "-packages" not in path
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+@lru_cache(1024)
+def _names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+    """Those that these bytecode operations load, in `code` and its inner functions."""
+    own = [x.argval for x in dis.get_instructions(code) if x.opname in operations]
+    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
+    return *own, *(name for x in inner for name in _names(x, *operations))
 
 
 def _globals_read(function: types.FunctionType) -> list[Any]:
     """Those of its own module, and of the user's modules that it names."""
-    if not _is_users(sys.modules.get(function.__globals__.get("__name__", ""))):
+    code, scope = function.__code__, function.__globals__
+    if not _is_users(scope.get("__name__")):
         return []
-    names, found, scopes = list(_names(function.__code__)), [], [function.__globals__]
-    for scope in scopes:
-        found += (read := [scope[name] for name in names if name in scope])
-        modules = [x for x in read if isinstance(x, types.ModuleType) and _is_users(x)]
-        scopes += [vars(x) for x in modules if not any(vars(x) is s for s in scopes)]
+    found, opened = [scope.get(name) for name in _names(code, "LOAD_GLOBAL")], set()
+    attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
+    for x in found:  # it grows, for `package.module.value`
+        if (
+            isinstance(x, types.ModuleType)
+            and x not in opened
+            and _is_users(x.__name__)
+        ):
+            opened.add(x)
+            found += map(vars(x).get, attributes)
     return found
+
+
+def _of_class(kind: type) -> list[Any]:
+    if not _is_users(kind.__module__):
+        return [kind.__qualname__]
+    kept = lambda name: name == "__call__" or not name.startswith(("__", "_abc"))
+    return [*kind.__bases__, *(x for name, x in vars(kind).items() if kept(name))]
+
+
+def _of_instance(x: Any) -> list[Any]:
+    """Its state without its caches, as far as its class tells them apart."""
+    kind = type(x)
+    is_compiled = isinstance(kind.__call__, types.WrapperDescriptorType)
+    if is_compiled and callable(x) and hasattr(x, "__name__"):
+        # `jit` and `functools.cache` wrap a function, and a method has an owner.
+        return [getattr(x, name, None) for name in _OF_COMPILED]
+    if any(getattr(kind, name) is not getattr(object, name) for name in _PICKLING):
+        with contextlib.suppress(Exception):  # it may refuse to be pickled
+            reduced = x.__reduce_ex__(2)  # its fourth and fifth items are iterators
+            return [kind, reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+    if isinstance(x, tuple | list) or not getattr(x, "__dict__", None):
+        return gc.get_referents(x)
+    lazy = lambda name: isinstance(getattr(kind, name, None), cached_property)
+    return [kind, *(value for name, value in vars(x).items() if not lazy(name))]
 
 
 def _parts(x: Any) -> list[Any]:
@@ -66,23 +100,12 @@ def _parts(x: Any) -> list[Any]:
     if isinstance(x, dict):
         return [*x, *x.values()]
     if isinstance(x, type):
-        written = _is_users(sys.modules.get(x.__module__))
-        kept = lambda name: name == "__call__" or not name.startswith(("__", "_abc"))
-        own = [v for name, v in vars(x).items() if kept(name)] if written else []
-        return [x.__qualname__, *own, *x.__bases__ * written]
+        return _of_class(x)
     if isinstance(x, jax.tree_util.PyTreeDef):
         return [x.node_data(), *x.children()]
     if isinstance(x, partial):
         return [x.func, x.args, x.keywords]
-    if isinstance(x, Trace):
-        return []
-    in_c = isinstance(type(x).__call__, types.WrapperDescriptorType)
-    if callable(x) and in_c and hasattr(x, "__wrapped__"):
-        return [x.__wrapped__]  # pyright: ignore[reportFunctionMemberAccess]
-    if isinstance(x, tuple | list) or not getattr(x, "__dict__", None):
-        return gc.get_referents(x)
-    lazy = lambda name: isinstance(getattr(type(x), name, None), cached_property)
-    return [type(x), *(v for name, v in vars(x).items() if not lazy(name))]
+    return [] if isinstance(x, Trace) else _of_instance(x)
 
 
 def _is_thunk(x: Any) -> bool:
@@ -116,7 +139,7 @@ def contents(jaxpr: core.ClosedJaxpr) -> int:
         return seen[id(x)][1]
 
     def of_object(x: Any) -> int:
-        if type(x) is tuple:
+        if type(x) in (tuple, list):
             return hash(tuple(map(read, x)))
         if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
             return of_jaxpr(x)
