@@ -59,11 +59,8 @@ def _globals_read(function: types.FunctionType) -> list[Any]:
     found, opened = [scope.get(name) for name in _names(code, "LOAD_GLOBAL")], set()
     attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
     for x in found:  # it grows, for `package.module.value`
-        if (
-            isinstance(x, types.ModuleType)
-            and x not in opened
-            and _is_users(x.__name__)
-        ):
+        is_module = isinstance(x, types.ModuleType)
+        if is_module and x not in opened and _is_users(x.__name__):
             opened.add(x)
             found += map(vars(x).get, attributes)
     return found
