@@ -1,6 +1,6 @@
 """The stall rule, and telling a solve that has arrived from one that has run away."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -109,9 +109,12 @@ class Progress(NamedTuple):
         to an asymptote."""
         return self.pull > _STEADY * (self.first_objective - objective)
 
-    def ran_away(self, y0: Vector, y: Vector, hidden: Scalar) -> Flag:
+    def ran_away(self, y0: Vector, y: Vector, hidden: Scalar, fall: Any) -> Flag:
         """Near a solution the steps shrink before the condition is lost in rounding. On
-        the way to an asymptote, or down an endless slope, they are still long."""
+        the way to an asymptote, or down an endless slope, they are still long.
+
+        `fall` is that of the objective since the start.
+        """
         grown = (jnp.abs(y) > 2 * jnp.abs(y0)).any()
         underflowed = self.pull < tiny(y.dtype) / epsilon(y.dtype)
         # `hidden` is the rounding of the stiffest direction, and a method may see
@@ -119,5 +122,7 @@ class Progress(NamedTuple):
         start = jnp.where(largest(y0) > 0, largest(y0), 1)
         far = largest(y) * epsilon(y.dtype) ** 0.5 > start
         doubted = ~self.arrived | far | underflowed | (hidden == jnp.inf)
-        lost = self.pull < jnp.where(far, _FAR_OUT, 1) * hidden
+        # A step back into a valley seems steep, but the way along it fell no further.
+        pull = jnp.where(far, jnp.fmin(self.pull, fall), self.pull)
+        lost = pull < jnp.where(far, _FAR_OUT, 1) * hidden
         return (grown | underflowed) & doubted & lost

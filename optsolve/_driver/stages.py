@@ -59,10 +59,15 @@ class Stages(NamedTuple):
         failure = jnp.where(run.ending == NONFINITE, NONFINITE, findings.failure)
         failure = failure if method.refusal is None else to_code(method.refusal)
         code = verdict(findings, stuck, jnp.where(stuck, failure, RUNNING))
-        ran_away = progress.ran_away(self.context.y0, run.answer.y, findings.hidden)
+        problem, y0 = self.context.problem, self.context.y0
+        objective = problem.objective(run.answer.value)
+        # Under constraints the objective may have to rise.
+        descends = not (problem.seeks_zero or method.takes_constraints)
+        rounding = problem.epsilon * jnp.abs(objective)
+        fall = progress.first_objective - objective + rounding if descends else jnp.inf
+        ran_away = progress.ran_away(y0, run.answer.y, findings.hidden, fall)
         runaway = DIVERGED
         if method.takes_constraints:
-            objective = self.context.problem.objective(run.answer.value)
             runaway = jnp.where(progress.still_falls(objective), _UNBOUNDED, DIVERGED)
         code = jnp.where(ran_away & (code != RUNNING), runaway, code)
         return jnp.where(has_failed(run.ending), run.ending, code)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from optsolve._api.flatten import flat_like
 from optsolve._fits.data import Data, for_each_leaf
 from optsolve._fits.residuals import call_on, like_y, predict_observed
-from optsolve._linear.vectors import Scalar, tiny
+from optsolve._linear.vectors import Scalar, epsilon, tiny
 from optsolve._problem.layout import Layout, is_complex
 
 Flat = Float[Array, " m"]
@@ -21,14 +21,43 @@ _LOG_ROOT_TAU = float(np.log(2 * np.pi) / 2)
 # Of Newton's method for the level of the noise. Each of the last doubles the orders of
 # derivative that are exact, and adds one.
 _LEVEL_STEPS, _DIFFERENTIATED_STEPS = 10, 2
+_TAIL, _TAIL_TERMS = 6, 18  # so far out, so many terms reach the rounding of float64
+
+
+@jax.custom_jvp
+def _inverse_mills(w: Array) -> tuple[Array, Array]:
+    """The normal density over the probability below `w`, and that plus `w`.
+
+    In the lower tail both would cancel, so there the sum is Laplace's continued
+    fraction (Abramowitz and Stegun, 26.2.14).
+    """
+    ratio = jnp.exp(-jnp.square(w) / 2 - _LOG_ROOT_TAU - log_ndtr(w))
+    x, excess = jnp.maximum(-w, _TAIL), 0
+    for term in range(_TAIL_TERMS, 0, -1):
+        excess = term / (x + excess)
+    far = w < -_TAIL
+    return jnp.where(far, excess - w, ratio), jnp.where(far, excess, ratio + w)
+
+
+@_inverse_mills.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (ratio, excess), [change] = _inverse_mills(*primals), tangents
+    return (ratio, excess), (-ratio * excess * change, (1 - ratio * excess) * change)
+
+
+@jax.custom_jvp
+def _log_probability(w: Array) -> Array:
+    """Below `w`. A poor start lies far out, where JAX 0.10's derivatives are noise."""
+    return log_ndtr(w)
+
+
+_log_probability.defjvps(lambda change, _, w: _inverse_mills(w)[0] * change)
 
 
 def _hazard(w: Array) -> tuple[Array, Array]:
-    """The slope of the logarithm of the normal probability below `w`, and minus its
-    curvature. That is between a half and 1 in the lower tail, where it cancels."""
-    slope = jnp.exp(-jnp.square(w) / 2 - _LOG_ROOT_TAU - log_ndtr(w))
-    least = jnp.where(w < 0, 0.5, tiny(w.dtype)).astype(w.dtype)
-    return slope, jnp.clip(slope * (slope + w), least, 1)
+    """The slope of `_log_probability`, and minus its curvature."""
+    slope, excess = _inverse_mills(w)
+    return slope, jnp.maximum(slope * excess, tiny(w.dtype))
 
 
 class Observed(NamedTuple):
@@ -55,7 +84,7 @@ class Observed(NamedTuple):
         z = (self.y - mean) * (1 / sd)
         costs = jnp.square(z) / 2 + jnp.log(sd) + _LOG_ROOT_TAU
         if self.side is not None:
-            costs = jnp.where(self.side == 0, costs, -log_ndtr(self.side * z))
+            costs = jnp.where(self.side == 0, costs, -_log_probability(self.side * z))
         return self.where_seen(costs)
 
     def expected_errors(self, mean: Flat, sd: Array) -> Flat:
@@ -77,8 +106,11 @@ class Observed(NamedTuple):
         found = jnp.stack(list(map(jnp.stack, rows)))
         if self.side is not None:
             slope, curvature = _hazard(self.side * z)
-            root = jnp.sqrt(curvature)
+            # Far past its limit one says nothing, and a root's derivatives overflow.
+            telling = curvature > epsilon(z.dtype) ** 2
+            root = jnp.sqrt(jnp.where(telling, curvature, 1))
             own = jnp.stack([self.side * slope / root, root, root * z])
+            own = jnp.where(telling[None], own, 0)
             own = jnp.stack([own, 0 * own], axis=1)
             found = jnp.where(jnp.broadcast_to(self.side == 0, own.shape), found, own)
         residuals, in_mean, in_sd = self.where_seen(found)

@@ -71,7 +71,13 @@ def as_call(eqn: core.JaxprEqn, body: core.ClosedJaxpr, **more: Any) -> core.Jax
 
 def without_rule(custom: core.JaxprEqn) -> core.JaxprEqn:
     """A `custom_jvp` or `custom_vjp`, as a call of its own function."""
-    return as_call(custom, body_of(custom))
+    body = body_of(custom)
+    info = body.jaxpr.debug_info
+    if info.arg_names is not None and len(info.arg_names) != len(custom.invars):
+        # JAX 0.10 names the static arguments too, which a plain call does not allow.
+        info = info._replace(arg_names=None)
+        body = body.replace(jaxpr=body.jaxpr.replace(debug_info=info))
+    return as_call(custom, body)
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:

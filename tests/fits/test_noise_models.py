@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import scipy.differentiate
 import scipy.optimize
+import scipy.special
 from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 import optsolve as ox
+from optsolve._fits.normal import Observed
 
 pytestmark = pytest.mark.usefixtures("quick_compilation", "standard_promotion")
 
@@ -120,3 +122,27 @@ def test_a_population_by_quadrature(method):
     found = [*fit.value, fit.spread[0]], [*fit.stderr, fit.spread_stderr[0]]
     assert_allclose(found, [value, errors], 3e-3)
     assert_allclose(fit.log_likelihood, likelihood, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_censored_cost_has_its_slope_and_curvature_far_out(dtype):
+    w = np.array([-1e9, -1e4, -300, -21, -6.01, -5.99, -1, 0, 3, 12], dtype)
+    limit = Observed(np.zeros(len(w), dtype), None, np.ones(len(w), dtype))
+    slope = jax.grad(lambda w: limit.costs(-w, dtype(1)).sum())
+    found = jax.jit(lambda w: jax.jvp(slope, (w,), (jnp.ones_like(w),)))(w)
+    w, rtol = w.astype(float), 1000 * np.finfo(dtype).eps
+    ratio = (2 / np.pi) ** 0.5 / scipy.special.erfcx(-w / 2**0.5)
+    assert_allclose(found[0], -ratio, rtol)
+    far = 1 - 1 / np.minimum(w, -1) ** 2 + 6 / np.minimum(w, -1) ** 4
+    assert_allclose(found[1], np.where(w < -100, far, ratio * (ratio + w)), rtol)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_observation_far_past_its_limit_has_finite_derivatives(dtype):
+    w = np.append(np.arange(0, 45, 0.25), [1e3, 1e8]).astype(dtype)
+    limit = Observed(np.zeros(len(w), dtype), None, np.ones(len(w), dtype))
+    information = lambda w: jnp.square(limit.weights(-w, dtype(1))[1]).sum()
+    slope = jax.grad(information)
+    found = jax.jit(lambda w: jax.jvp(slope, (w,), (jnp.ones_like(w),)))(w)
+    assert np.isfinite(found).all()
+    assert_allclose(np.array(found)[:, w > 13], 0, atol=1e-20)

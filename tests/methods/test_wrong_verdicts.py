@@ -10,21 +10,20 @@ import pytest
 import optsolve as ox
 
 name = lambda x: type(x).__name__
-LANES = 24
 
 
-def rotated(function, dtype):
+def rotated(function, dtype, count=24):
     """`function(u, v, weights)` in turned and shifted coordinates, and lanes for it."""
     random = np.random.default_rng(0)
-    angles = random.uniform(0, 2 * np.pi, LANES) * (np.arange(LANES) % 2)
+    angles = random.uniform(0, 2 * np.pi, count) * (np.arange(count) % 2)
     turns = np.moveaxis(
         [[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]], -1, 0
     )
     centres, starts = (
-        random.uniform(1, 3, (LANES, 2)),
-        random.uniform(-2, 2, (LANES, 2)),
+        random.uniform(1, 3, (count, 2)),
+        random.uniform(-2, 2, (count, 2)),
     )
-    weights = np.eye(4)[np.arange(LANES) // 2 % 4]
+    weights = np.eye(4)[np.arange(count) // 2 % 4]
     lanes = [x.astype(dtype) for x in (centres + starts, turns, centres, weights)]
     return lambda y, p: function(*(p[0] @ (y - p[1])), p[2]), lanes
 
@@ -95,6 +94,13 @@ def test_only_a_fixed_point_that_exists_is_found(solver, dtype):
     residual, lanes = rotated(rootless, dtype)
     fn = lambda y, p: y - p[0].T @ residual(y, p) / 2
     check(ox.fixed_point, fn, solver, lanes, dtype)
+
+
+@pytest.mark.slow
+def test_a_valley_that_is_too_narrow_to_probe_is_no_minimum():
+    fn, lanes = rotated(lambda u, v, _: jnp.hypot(2, v) - jnp.arcsinh(u), float, 1000)
+    solve = lambda y0, *p: ox.minimise(fn, ox.DFP(), y0, p, max_steps=500, throw=False)
+    assert not jax.jit(jax.vmap(solve))(*lanes).success.any()
 
 
 def test_a_slope_and_a_shift_are_flagged():
