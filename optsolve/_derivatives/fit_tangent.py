@@ -39,6 +39,7 @@ from optsolve._linear.vectors import (
 )
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._solution import SUCCESS
+from optsolve._xla import once
 
 # Of the squared residual, that a step would still remove; and of `J^T J`, along it.
 _REMOVABLE, _KEEPS_PACE = 0.01, 0.1
@@ -119,6 +120,7 @@ def by_residual(
         d_value = jnp.pad(d_value, (0, len(y)))
     hessian = _Hessian.of(columns, second)
     singular = scheduled(partial(hessian.is_singular, setting, mask(free, gradient)))
+    singular = once(singular)
     driving = matvec(hessian.basis, d_value)
     driving += matvec(hessian.change, mask(free, d_gradient))
     tangent = solve_tangent(hessian.system, -driving, singular, setting.throw)

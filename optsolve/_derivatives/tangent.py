@@ -33,6 +33,7 @@ from optsolve._linear.vectors import (
 )
 from optsolve._problem.problem import Problem, check_dense_size, jacobian_rows
 from optsolve._solution import SUCCESS
+from optsolve._xla import once
 
 Map = Callable[[Array], Array]
 _DRIFT = 0.2  # a double root gives 1/2
@@ -57,7 +58,10 @@ class Setting(NamedTuple):
 
 
 def solve_tangent(system: System, rhs: Array, singular: Flag, throw: bool) -> Array:
-    """Zero where `singular`, in both directions: the caller reports that."""
+    """Zero where `singular`, in both directions: the caller reports that.
+
+    So the flag must be computed `once`, or a copy that differs would hide the zero.
+    """
     rhs = jnp.where(singular, 0, rhs)
     return jnp.where(singular, 0, solve(system, rhs, tangent=True, throw=throw).value)
 
@@ -176,6 +180,10 @@ class _Linearisation(NamedTuple):
     condition: Map
     as_rhs: Map  # from a value of the condition to a right-hand side of `system`
 
+    def left(self) -> Array:
+        """It is rounding error, so two copies compiled apart could be 0 and 1e-16."""
+        return once(self.as_rhs(self.condition(self.setting.y)))
+
     def drift(self, step: Vector, direction: Vector) -> Array:
         """How much `step` changes the Jacobian's product with `direction`."""
         setting = self.setting
@@ -189,7 +197,7 @@ class _Linearisation(NamedTuple):
     def entries_drift(self) -> Flag:
         """The test for a matrix, whose entries make it free of units."""
         operator: Any = self.system.operator
-        left = self.as_rhs(self.condition(self.setting.y))
+        left = self.left()
         error = solve(self.system, -left).value
         drift = self.drift(error, error)
         scale = magnitudes(transposed(operator), jnp.ones_like(left))
@@ -203,7 +211,7 @@ class _Linearisation(NamedTuple):
 
     def products_drift(self, amplified: Vector) -> Flag:
         """The test from products alone. `amplified` solves a probe."""
-        left = self.as_rhs(self.condition(self.setting.y))
+        left = self.left()
 
         def invert(rhs: Array, _: None) -> tuple[Array, Array]:
             x = mask(self.setting.free, solve(self.system, rhs).value)
@@ -271,5 +279,5 @@ def by_condition(
     singular = jnp.asarray(operator.out_size() < len(y) and not plan.pseudoinverse)
     if not plan.pseudoinverse:
         linearisation = _Linearisation(setting, system, at_params, as_rhs)
-        singular |= linearisation.is_singular(backward)
+        singular |= once(linearisation.is_singular(backward))
     return solve_tangent(system, driving, singular, setting.throw), singular

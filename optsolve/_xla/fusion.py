@@ -2,7 +2,7 @@
 
 XLA's CPU compiler copies cheap operations into every fusion that uses their result. A
 solver's Jacobian, or its decision to accept a step, has a dozen users, and would be
-recomputed for each.
+recomputed for each. The copies can also round differently, and so disagree on a test.
 """
 
 from typing import Any, TypeVar
