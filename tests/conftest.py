@@ -15,6 +15,8 @@ os.environ.setdefault(
 
 # Two devices for the sharding tests. Other tests still run on the first alone.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Each core has a worker of its own, so OpenBLAS's threads would only wait for it.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
