@@ -37,7 +37,7 @@ def pytest_configure(config):
     if config.getoption("plain_xla"):
         assert "optsolve" not in sys.modules
         plain = sys.modules["optsolve._xla"] = types.ModuleType("optsolve._xla")
-        plain.once, plain.rolled = lambda tree: tree, lambda x, seed: x
+        plain.rolled = lambda x, seed: x
         plain.at_identity = plain.with_native_loops = lambda f, *args: f(*args)
 
 

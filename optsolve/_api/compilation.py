@@ -62,6 +62,14 @@ def arrays_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else None, tree)
 
 
+def python_contents(tree: PyTree, skipped: Any = ()) -> int:
+    """A hash of all but its arrays and its parts of the `skipped` types, for functions
+    that no trace of `fn` shows."""
+    leaves, treedef = jax.tree.flatten(tree, lambda x: isinstance(x, skipped))
+    others = (x for x in leaves if not isinstance(x, (_ARRAYS, skipped)))
+    return contents([treedef, *others])
+
+
 class _OtherTypesError(Exception):
     """A `Staged` function was asked for other types than it was traced with."""
 

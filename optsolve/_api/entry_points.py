@@ -12,7 +12,13 @@ from jaxtyping import ArrayLike, PyTree
 
 from optsolve._api import arguments
 from optsolve._api.arrays import as_arrays
-from optsolve._api.compilation import Staged, arrays_of, compiled, with_stand_in
+from optsolve._api.compilation import (
+    Staged,
+    arrays_of,
+    compiled,
+    python_contents,
+    with_stand_in,
+)
 from optsolve._api.constraints import Constraint, checked_constraints
 from optsolve._api.failure import raise_on_failure, what_is_left
 from optsolve._api.flatten import Statement, call_all, has_only_fn, settled, staged_fn
@@ -79,7 +85,9 @@ def prepare(
     )
     solver = with_checked_starts(solver, unknowns, statement.bounds)
     flags = bool(throw), bool(history), bool(progress)
-    return statement, Settings(solver, adjoint, merged.resume, max_steps, *flags)
+    # An `External` solver runs as Python, and so sees any change by itself.
+    static = max_steps, *flags, python_contents((solver, adjoint), External)
+    return statement, Settings(solver, adjoint, merged.resume, *static)
 
 
 @partial(compiled, uses=call_all, in_parts=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from optsolve._api.arrays import as_arrays
+from optsolve._api.compilation import python_contents
 from optsolve._api.failure import raise_on_failure
 from optsolve._api.operators import as_matrix, inexact
 from optsolve._api.unknowns import refuse_foreign
@@ -201,7 +202,13 @@ def _complex_inputs(operator: Any, vector: PyTree) -> PyTree:
 
 @eqx.filter_jit
 def _compiled(
-    operator: Any, vector: PyTree, requested: Any, options: Any, state: Any, throw: bool
+    operator: Any,
+    vector: PyTree,
+    requested: Any,
+    options: Any,
+    state: Any,
+    throw: bool,
+    _contents: int,
 ) -> Solution:
     system = factorised = _system(operator, vector, requested, options, state)
     inputs, size = system.operator.in_structure(), system.operator.in_size()
@@ -269,8 +276,9 @@ def linear_solve(
     """
     check_solver(solver)
     operator = as_traceable(operator)
+    vector, contents = _as_vector(vector, operator), python_contents(solver)
     solution = _compiled(
-        operator, _as_vector(vector, operator), solver, options, state, bool(throw)
+        operator, vector, solver, options, state, bool(throw), contents
     )
     if throw:
         raise_on_failure(solution, "linear_solve")

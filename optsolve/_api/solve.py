@@ -72,6 +72,8 @@ class Settings:
     throw: bool = dataclasses.field(metadata={"static": True})
     history: bool = dataclasses.field(metadata={"static": True})
     progress: bool = dataclasses.field(metadata={"static": True})
+    # Of `solver` and `adjoint`, so that a change in what they read compiles again.
+    contents: int = dataclasses.field(metadata={"static": True})
 
 
 def _checked_stages(

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.tangent import Setting, solve_tangent
+from optsolve._jax.fusion import once
 from optsolve._linear import kernels
 from optsolve._linear.lu import LU
 from optsolve._linear.primitive import solve
@@ -39,7 +40,6 @@ from optsolve._linear.vectors import (
 )
 from optsolve._problem.problem import check_dense_size, jacobian_rows
 from optsolve._solution import SUCCESS
-from optsolve._xla import once
 
 # Of the squared residual, that a step would still remove; and of `J^T J`, along it.
 _REMOVABLE, _KEEPS_PACE = 0.01, 0.1

@@ -14,6 +14,7 @@ from optsolve._batching.scheduled import scheduled
 from optsolve._derivatives.any_mode import transpose_only
 from optsolve._derivatives.attach import Perturbation
 from optsolve._derivatives.plan import Plan
+from optsolve._jax.fusion import once
 from optsolve._linear.choice import choose_solver, is_iterative
 from optsolve._linear.direct import AbstractDirectSolver, DirectState
 from optsolve._linear.krylov import function_operator, loosened
@@ -33,7 +34,6 @@ from optsolve._linear.vectors import (
 )
 from optsolve._problem.problem import Problem, check_dense_size, jacobian_rows
 from optsolve._solution import SUCCESS
-from optsolve._xla import once
 
 Map = Callable[[Array], Array]
 _DRIFT = 0.2  # a double root gives 1/2

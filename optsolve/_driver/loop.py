@@ -48,6 +48,7 @@ from optsolve._driver.stages import (
     has_failed,
     is_stuck,
 )
+from optsolve._jax.fusion import once
 from optsolve._jax.packing import packed
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import (
@@ -73,7 +74,6 @@ from optsolve._methods.method import (
 from optsolve._models.model import Local, Model
 from optsolve._problem.problem import Evaluation, Problem
 from optsolve._solution import RUNNING, History
-from optsolve._xla import once
 
 # A loop that is differentiated needs a limit on its passes, and probes are not steps.
 _PASSES_PER_STEP, _SPARE_PASSES = 8, 32

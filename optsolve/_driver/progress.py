@@ -1,11 +1,13 @@
 """The stall rule, and telling a solve that has arrived from one that has run away."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from optsolve._jax.fusion import once
 from optsolve._linear.system import constant
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
@@ -22,8 +24,7 @@ from optsolve._linear.vectors import (
 from optsolve._methods.method import Proposal, Turn
 from optsolve._models.model import Local, Model
 from optsolve._problem.problem import Problem
-from optsolve._problem.tolerance import overflows_soon
-from optsolve._xla import once
+from optsolve._problem.tolerance import is_far_out, overflows_soon
 
 # The least share of a residual that is worth removing on the way to a root.
 _PROGRESS_TO_ROOT = 1e-3
@@ -31,7 +32,6 @@ _CLOSER = 0.5  # an estimated error that falls to this share of its record is pr
 # A long run has a long memory to correct, or makes long detours. So patience grows by a
 # step for every so many.
 _STEPS_PER_PATIENCE = 4
-_FAR_OUT = 8  # there, a slope must have stood this much further above the rounding
 _JAM = 4  # steps that one against a kink counts for
 _STEADY = 0.01  # of the whole fall so far, per relative change in `y`
 
@@ -104,25 +104,28 @@ class Progress(NamedTuple):
         far_out = overflows_soon(largest(self.extent))
         return far_out | overflows_soon(jnp.minimum(here.merit, 0))
 
-    def still_falls(self, objective: Scalar) -> Flag:
+    def fall(self, problem: Problem, value: Vector) -> Scalar:
+        """The most that the objective can have fallen since the start."""
+        objective = problem.objective(value)
+        return self.first_objective - objective + problem.epsilon * jnp.abs(objective)
+
+    def still_falls(self, fall: Scalar) -> Flag:
         """Whether the last long step was as steep as those before, unlike on the way
         to an asymptote."""
-        return self.pull > _STEADY * (self.first_objective - objective)
+        return self.pull > _STEADY * fall
 
     def ran_away(self, y0: Vector, y: Vector, hidden: Scalar, fall: Any) -> Flag:
         """Near a solution the steps shrink before the condition is lost in rounding. On
-        the way to an asymptote, or down an endless slope, they are still long.
-
-        `fall` is that of the objective since the start.
-        """
+        the way to an asymptote, or down an endless slope, they are still long."""
         grown = (jnp.abs(y) > 2 * jnp.abs(y0)).any()
         underflowed = self.pull < tiny(y.dtype) / epsilon(y.dtype)
         # `hidden` is the rounding of the stiffest direction, and a method may see
         # through it in a gentler one. Not so far out that any step seems short.
-        start = jnp.where(largest(y0) > 0, largest(y0), 1)
-        far = largest(y) * epsilon(y.dtype) ** 0.5 > start
+        far = is_far_out(y0, y)
         doubted = ~self.arrived | far | underflowed | (hidden == jnp.inf)
         # A step back into a valley seems steep, but the way along it fell no further.
         pull = jnp.where(far, jnp.fmin(self.pull, fall), self.pull)
-        lost = pull < jnp.where(far, _FAR_OUT, 1) * hidden
+        # Far out, that fall was spread over at least this many e-foldings of `y`.
+        foldings = -math.log(epsilon(y.dtype)) / 2
+        lost = pull < jnp.where(far, foldings, 1) * hidden
         return (grown | underflowed) & doubted & lost

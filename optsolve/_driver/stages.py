@@ -10,10 +10,10 @@ from jaxtyping import Array, Int
 from optsolve._certificate.findings import Findings
 from optsolve._certificate.verdict import verdict
 from optsolve._driver.run import SEEKING, STARTING, Code, Run
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import Flag, bump
 from optsolve._methods.method import STUCK, Context, Method, Stage
 from optsolve._solution import RESULTS, RUNNING, to_code
-from optsolve._xla import once
 
 DIVERGED = to_code(RESULTS.nonlinear_divergence)
 NONFINITE = to_code(RESULTS.nonfinite)
@@ -60,15 +60,14 @@ class Stages(NamedTuple):
         failure = failure if method.refusal is None else to_code(method.refusal)
         code = verdict(findings, stuck, jnp.where(stuck, failure, RUNNING))
         problem, y0 = self.context.problem, self.context.y0
-        objective = problem.objective(run.answer.value)
+        fall = progress.fall(problem, run.answer.value)
         # Under constraints the objective may have to rise.
         descends = not (problem.seeks_zero or method.takes_constraints)
-        rounding = problem.epsilon * jnp.abs(objective)
-        fall = progress.first_objective - objective + rounding if descends else jnp.inf
-        ran_away = progress.ran_away(y0, run.answer.y, findings.hidden, fall)
+        limit = fall if descends else jnp.inf
+        ran_away = progress.ran_away(y0, run.answer.y, findings.hidden, limit)
         runaway = DIVERGED
         if method.takes_constraints:
-            runaway = jnp.where(progress.still_falls(objective), _UNBOUNDED, DIVERGED)
+            runaway = jnp.where(progress.still_falls(fall), _UNBOUNDED, DIVERGED)
         code = jnp.where(ran_away & (code != RUNNING), runaway, code)
         return jnp.where(has_failed(run.ending), run.ending, code)
 

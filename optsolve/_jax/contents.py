@@ -1,4 +1,4 @@
-"""A hash of the Python values that a jaxpr's operations hold.
+"""A hash of the Python values that a jaxpr's operations, or a solver, hold.
 
 A derivative rule, a callback or a Lineax operator is a new object in each trace, so its
 identity says nothing. It means the same if it has the same code, and the same values in
@@ -111,7 +111,7 @@ def _is_thunk(x: Any) -> bool:
     return is_closure and x.__globals__.get("__name__", "").startswith("jax.")
 
 
-def contents(jaxpr: core.ClosedJaxpr) -> int:
+def contents(holder: Any) -> int:
     seen: dict[int, tuple[Any, int]] = {}  # holds each object, so that no id is reused
 
     def of_param(value: Any) -> int:
@@ -148,4 +148,4 @@ def contents(jaxpr: core.ClosedJaxpr) -> int:
             return hash((x.shape, x.dtype, digest(x)))
         return hash((type(x).__qualname__, *map(read, _parts(x))))
 
-    return of_jaxpr(jaxpr)
+    return read(holder)

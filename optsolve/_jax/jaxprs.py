@@ -12,12 +12,11 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval as pe
 
+PLAIN_CALLS = frozenset({"closed_call", "eval_jaxpr", "jit", "remat2"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # Their jaxprs run as ordinary programs. Those of any other primitive, such as a
 # scatter's update, may have to keep a special form, and are never rewritten.
-_CONTROL_FLOW = frozenset(
-    "checkpoint closed_call cond custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 "  # noqa: SIM905
-    "scan while".split()
-)
+_CONTROL_FLOW = PLAIN_CALLS | CUSTOM_DERIVATIVES | {"cond", "scan", "while"}
 # With JAX's upgrade flags these calls are high-level operations, all of one primitive.
 _HIGH_LEVEL_CALLS = {
     "CustomJVPTraced": "custom_jvp_call",

@@ -13,11 +13,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear import unrolled
 from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import entry, matvec
-from optsolve._xla import once, rolled
+from optsolve._xla import rolled
 
 SMALL = 10
 MEDIUM = 63  # up to here a loop eliminates and substitutes sooner than LAPACK does

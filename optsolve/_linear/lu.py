@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from optsolve._batching.control import when
+from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary_together
 from optsolve._linear import kernels, unrolled
 from optsolve._linear.conditioning import is_singular
@@ -23,7 +24,6 @@ from optsolve._linear.direct import (
 from optsolve._linear.kernels import MEDIUM, substitute
 from optsolve._linear.unrolled import TINY
 from optsolve._linear.vectors import all_finite, epsilon, matvec, normaliser, probe
-from optsolve._xla import once
 
 
 class LUFactors(Factors):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optsolve._batching.control import select
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
     Flag,
@@ -35,7 +36,6 @@ from optsolve._problem.optimality import Box, Kind
 from optsolve._problem.problem import Problem
 from optsolve._problem.tolerance import objective_noise
 from optsolve._solution import RUNNING
-from optsolve._xla import once
 
 
 class Secant(NamedTuple):

@@ -48,7 +48,10 @@ def _next_length(previous: Sample, low: Sample, high: Sample, trials: Array) -> 
     boldness = jnp.exp2(trials.astype(share.dtype))
     least = jnp.where(low[0] == 0, 0.1 / boldness**3, 0.05)
     inside = jnp.where(inside > least, jnp.minimum(inside, 0.9), least)
-    most = 8 * boldness**2
+    # A slope that fades gives the cubic no minimum, and a leap would land on a plateau.
+    # So go at most twice as far as the secant of the slopes puts their zero.
+    secant = jnp.where(b[2] > a[2], a[2] / (a[2] - b[2]), jnp.inf)
+    most = jnp.minimum(8 * boldness**2, 2 * secant)
     beyond = jnp.where((share > 1) & (share < most), jnp.maximum(share, 2), most)
     return a[0] + (b[0] - a[0]) * jnp.where(bracketed, inside, beyond)
 

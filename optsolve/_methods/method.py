@@ -14,13 +14,13 @@ from jaxtyping import PyTree
 
 from optsolve._batching.control import select
 from optsolve._jax.closure import is_tracer
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import Flag, Scalar, Vector, largest
 from optsolve._models.model import Local, Model
 from optsolve._problem.optimality import Kind
 from optsolve._problem.problem import Evaluation, Problem
 from optsolve._problem.tolerance import Tolerance
 from optsolve._solution import RESULTS, RUNNING
-from optsolve._xla import once
 
 # The method has no step left to try. Whether it is at a solution is not for it to say.
 STUCK = np.int32(-2)

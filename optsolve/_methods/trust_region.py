@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optsolve._batching.control import when
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
     Flag,
@@ -34,7 +35,6 @@ from optsolve._models.model import UNIMPORTANT, Local, Quadratic, without_zeros
 from optsolve._models.steps import Region
 from optsolve._problem.problem import Problem
 from optsolve._solution import RUNNING
-from optsolve._xla import once
 
 ACCEPTABLE, POOR, GOOD = 1e-4, 0.25, 0.75  # ratios, as in MINPACK
 _COLLAPSED = 1e-3  # of the largest that an unknown has been

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from optsolve._jax.fusion import once
 from optsolve._jax.modes import forward_variant
 from optsolve._linear import kernels
 from optsolve._linear.qr import rank_tolerance
@@ -29,7 +30,6 @@ from optsolve._linear.vectors import (
 )
 from optsolve._models.model import Local, Quadratic, finite_or_worst, unit_residual
 from optsolve._problem.problem import Evaluation, Problem
-from optsolve._xla import once
 
 Columns = Float[Array, "individuals k+s m"]
 

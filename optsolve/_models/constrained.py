@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import all_finite
 from optsolve._models.model import Local, Slope
 from optsolve._problem.lagrangian import constraint_values
 from optsolve._problem.problem import Evaluation
 from optsolve._programmes.kkt import FirstOrder
-from optsolve._xla import once
 
 
 class Constrained(Slope):

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from optsolve._batching.control import select, when
+from optsolve._jax.fusion import once
 from optsolve._linear import kernels
 from optsolve._linear.direct import TriangularFactors
 from optsolve._linear.lu import LUFactors
@@ -39,7 +40,6 @@ from optsolve._models.model import (
 from optsolve._models.reusable import Linearised, Reusable
 from optsolve._problem.problem import Evaluation, Problem
 from optsolve._solution import SUCCESS
-from optsolve._xla import once
 
 # A step that achieves less of the Gauss-Newton decrease was truncated by its solver.
 _WHOLE_STEP = 0.9

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from optsolve._jax.closure import Closure
+from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes, zeros_of
 from optsolve._jax.modes import Modes, forward_variant, is_costly, supported_modes
 from optsolve._linear.direct import DENSE_LIMIT
@@ -24,7 +25,7 @@ from optsolve._problem.constraints import Constraints
 from optsolve._problem.differences import Curvature, hessian_by_differences
 from optsolve._problem.layout import Layout
 from optsolve._problem.optimality import Box, Kind, Optimality
-from optsolve._xla import at_identity, once
+from optsolve._xla import at_identity
 
 # Up to this many unknowns, forward mode answers sooner than a checkpointed reverse
 # pass, which takes twice as long to compile.

@@ -19,6 +19,7 @@ from optsolve._linear.vectors import (
     Scalar,
     Vector,
     divide,
+    epsilon,
     largest,
     mask,
     matvec,
@@ -44,6 +45,12 @@ def objective_noise(problem: Problem, value: Scalar, first: Scalar) -> Scalar:
 
 def overflows_soon(x: Any) -> Flag:
     return jnp.abs(x) > float(jnp.finfo(x.dtype).max) ** 0.9
+
+
+def is_far_out(y0: Vector, y: Vector) -> Flag:
+    """Whether the start is lost in the second half of the digits of `y`."""
+    start = jnp.where(largest(y0) > 0, largest(y0), 1)
+    return epsilon(y.dtype) ** 0.5 * largest(y) > start
 
 
 class Tolerance(eqx.Module):

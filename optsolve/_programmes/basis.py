@@ -19,6 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt
 
 from optsolve._batching.control import when, while_loop
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
     Flag,
@@ -35,7 +36,6 @@ from optsolve._linear.vectors import (
     vecmat,
 )
 from optsolve._programmes.scaling import Scales
-from optsolve._xla import once
 
 Index = UInt[Array, ""]
 

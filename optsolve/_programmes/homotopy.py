@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from optsolve._batching.control import when, while_loop
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Vector,
     bump,
@@ -36,7 +37,6 @@ from optsolve._programmes.path import (
 from optsolve._programmes.pivots import Event, first_to_block, pivot
 from optsolve._programmes.program import Program, Rows
 from optsolve._solution import RESULTS, RUNNING, outcome, to_code
-from optsolve._xla import once
 
 # Each pass without a change of working set refines the solution. A sound basis gains
 # most of the digits in one, so after this many it is not sound.

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Vector,
@@ -31,7 +32,6 @@ from optsolve._programmes.basis import (
 )
 from optsolve._programmes.program import Program, Rows
 from optsolve._solution import RUNNING
-from optsolve._xla import once
 
 Sides = Int[Array, " m"]
 Marks = Bool[Array, " m"]

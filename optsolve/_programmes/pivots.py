@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from optsolve._batching.control import branch, select, when
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Scalar,
@@ -23,7 +24,6 @@ from optsolve._programmes.path import (
 )
 from optsolve._programmes.program import Program, Rows
 from optsolve._solution import RESULTS, outcome
-from optsolve._xla import once
 
 
 class Event(NamedTuple):

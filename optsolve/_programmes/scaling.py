@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from optsolve._batching.control import while_loop
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Scalar,
     Vector,
@@ -18,7 +19,6 @@ from optsolve._linear.vectors import (
     vecmat,
 )
 from optsolve._programmes.program import Program, Rows
-from optsolve._xla import once
 
 # Each pass takes the units of one more neighbouring unknown out of a sparse row.
 _BALANCING_PASSES = 3

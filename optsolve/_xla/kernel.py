@@ -19,6 +19,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from optsolve._jax.closure import trace
+from optsolve._jax.fusion import ATTRIBUTES, keep_call
 from optsolve._jax.jaxprs import (
     all_equations,
     evaluate,
@@ -34,7 +35,6 @@ from optsolve._jax.native import (
     stays_native,
 )
 from optsolve._jax.primitives import define_batching, opaque_primitive
-from optsolve._xla.fusion import ATTRIBUTES, keep_call
 from optsolve._xla.vectorise import vectorised
 
 _DATA_MOVEMENT = frozenset(

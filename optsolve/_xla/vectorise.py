@@ -18,9 +18,9 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
+from optsolve._jax.fusion import once
 from optsolve._jax.native import LARGEST_REDUCTION, is_small_product, size_of
 from optsolve._jax.primitives import define_batching, primitive_of
-from optsolve._xla.fusion import once
 from optsolve._xla.unrolling import ROLLABLE, rolled
 
 Rule = Callable[..., Array]

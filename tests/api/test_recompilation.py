@@ -3,12 +3,14 @@
 import dataclasses
 import gc
 import weakref
+from typing import ClassVar
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+import optax
 import pytest
 
 import optsolve as ox
@@ -216,7 +218,33 @@ def root_of(fn, args=None):
     return ox.root_find(fn, ox.Newton(), 0.0, args).value
 
 
+def one_step(solver):
+    """From zero, down a slope of one."""
+    return ox.minimise(lambda y, _: -y, solver, 0.0, max_steps=1, throw=False).value
+
+
+class Leap(ox.AbstractSolver):
+    rtol: None = None
+    atol: None = None
+    kind: ClassVar = "minimum"
+
+    def step(self, point, state):
+        return point.y + KNOBS.level, state
+
+
+class Scaling(lx.Diagonal):
+    def compute(self, state, vector, options):
+        value, result, _ = super().compute(state, vector, options)
+        return value, result, {"num_steps": jnp.int32(KNOBS.level)}
+
+
+SCHEDULED = ox.OptaxMinimiser(optax.sgd(lambda _: KNOBS.level))
 LEVEL_BY = {
+    "schedule": lambda: one_step(SCHEDULED),
+    "solver": lambda: one_step(Leap()),
+    "linear solver": lambda: ox.linear_solve(
+        lx.DiagonalLinearOperator(jnp.ones(2)), jnp.ones(2), Scaling()
+    ).stats["num_steps"],
     "callback": lambda: root_of(by_callback),
     "operator": lambda: root_of(by_operator),
     "option": lambda: root_of(by_option),

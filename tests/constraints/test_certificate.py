@@ -29,9 +29,8 @@ def support_vector_cost(kernel, labels):
     ).fun
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("size", [40, pytest.param(200, marks=pytest.mark.slow)])
-def test_a_kernel_matrix_that_is_singular_to_working_precision(size, dtype):
+def test_a_kernel_matrix_that_is_singular_to_working_precision(size):
     even, uneven = (
         np.linspace(-3, 3, size),
         np.random.default_rng(0).uniform(-3, 3, size),
@@ -42,9 +41,11 @@ def test_a_kernel_matrix_that_is_singular_to_working_precision(size, dtype):
     for t, width in [(even, 0.45), (even, 0.9), (uneven, 0.3), (uneven, 0.7)]:
         y = np.sign(np.sin(2 * t))
         kernel = np.outer(y, y) * np.exp(-(((t[:, None] - t) / width) ** 2) / 2)
-        solution = solve(kernel.astype(dtype), y.astype(dtype))
-        assert_allclose(solution.fun, support_vector_cost(kernel, y), 1e-4)
-        assert abs(y @ solution.value) < 1e-4
+        least = support_vector_cost(kernel, y)
+        for dtype in (np.float32, np.float64):
+            solution = solve(kernel.astype(dtype), y.astype(dtype))
+            assert_allclose(solution.fun, least, 1e-4)
+            assert abs(y @ solution.value) < 1e-4
 
 
 def test_unknowns_that_only_their_costs_relate():

@@ -82,8 +82,8 @@ def check(entry, fn, solver, lanes, dtype):
 def test_only_a_minimum_that_exists_is_found(solver, dtype):
     fn, lanes = rotated(bottomless, dtype)
     if isinstance(solver, ox.NonlinearCG | ox.NelderMead):
-        # These can leap to where a fading slope is lost: see docs/failures.md.
-        steady = lanes[3][:, :2].any(1)
+        # These can stop where `exp(-u)` is lost in rounding: see docs/failures.md.
+        steady = lanes[3][:, 3] == 0
         lanes = [x[steady] for x in lanes]
     check(ox.minimise, fn, solver, lanes, dtype)
 
@@ -97,14 +97,16 @@ def test_only_a_fixed_point_that_exists_is_found(solver, dtype):
 
 
 @pytest.mark.slow
-def test_a_valley_that_is_too_narrow_to_probe_is_no_minimum():
-    fn, lanes = rotated(lambda u, v, _: jnp.hypot(2, v) - jnp.arcsinh(u), float, 1000)
-    solve = lambda y0, *p: ox.minimise(fn, ox.DFP(), y0, p, max_steps=500, throw=False)
-    solution = jax.jit(jax.vmap(solve))(*lanes)
-    # There a probe is several times the valley's width. Nearer, a run can still stop on
-    # the slow direction of docs/failures.md: 1 of these does.
-    far = np.abs(solution.value).max(1) > 1e9
-    assert far.sum() > 500 and not solution.success[far].any()
+@pytest.mark.parametrize("solver", [ox.DFP(), ox.NelderMead()], ids=name)
+def test_an_endless_valley_is_no_minimum_from_any_start(solver):
+    def valley(u, v, w):
+        last = jnp.exp(jnp.minimum(-u, 9)) if isinstance(solver, ox.DFP) else u / 3
+        terms = [-jnp.arcsinh(u), -jnp.sqrt(jnp.hypot(1, u)), 1 / jnp.hypot(1, u), last]
+        return jnp.where(w > 0, jnp.stack(terms), 0).sum() + jnp.hypot(2, v)
+
+    fn, lanes = rotated(valley, float, 4000)
+    solve = lambda y0, *p: ox.minimise(fn, solver, y0, p, max_steps=500, throw=False)
+    assert not jax.jit(jax.vmap(solve))(*lanes).success.any()
 
 
 def test_a_slope_and_a_shift_are_flagged():
@@ -148,6 +150,16 @@ def test_a_simplex_that_starts_flat_is_not_trusted():
     start = np.array([1e-6, 1], np.float32)
     found = ox.minimise(fn, ox.NelderMead(), start, max_steps=1_000).value
     np.testing.assert_allclose(found, [2, 7], 2e-3)
+
+
+def test_a_simplex_succeeds_far_from_its_start_and_beside_a_wall():
+    def solve(wall):
+        bowl = lambda y: (y[0] - 2e4) ** 2 + (y[1] - 5e3) ** 2
+        fn = lambda y, _: jnp.where(y[0] <= wall, bowl(y), jnp.inf)
+        return ox.minimise(fn, ox.NelderMead(), np.ones(2, "float32"), max_steps=2_000)
+
+    found = jax.vmap(solve)(np.array([np.inf, 1e4], np.float32)).value
+    np.testing.assert_allclose(found, [[2e4, 5e3], [1e4, 5e3]], 5e-3)
 
 
 @pytest.mark.slow

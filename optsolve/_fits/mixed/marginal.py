@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Int
 from optsolve._batching.control import select
 from optsolve._fits.covariance import safe_sqrt
 from optsolve._fits.mixed.subject import Subject
+from optsolve._jax.fusion import once
 from optsolve._linear.cholesky import inverse_root
 from optsolve._linear.vectors import (
     Flag,
@@ -35,7 +36,6 @@ from optsolve._linear.vectors import (
     vecmat,
 )
 from optsolve._problem.problem import jacobian_rows
-from optsolve._xla import once
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Int
 
 from optsolve._batching.control import select, while_loop
 from optsolve._fits.mixed.subject import Subject
+from optsolve._jax.fusion import once
 from optsolve._linear.cholesky import inverse_root
 from optsolve._linear.vectors import (
     FEW_ROUNDINGS,
@@ -33,7 +34,6 @@ from optsolve._linear.vectors import (
     vecmat,
 )
 from optsolve._problem.problem import jacobian_rows
-from optsolve._xla import once
 
 # Lengths are in conditional standard deviations. The last step is taken unchecked, and
 # so leaves about the square of this. Each warm start squares it again.

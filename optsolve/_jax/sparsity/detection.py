@@ -9,7 +9,14 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import AbstractToken, JaxprEqn, Literal
 
-from optsolve._jax.jaxprs import all_equations, body_of, inner_jaxprs, name_of
+from optsolve._jax.jaxprs import (
+    CUSTOM_DERIVATIVES,
+    PLAIN_CALLS,
+    all_equations,
+    body_of,
+    inner_jaxprs,
+    name_of,
+)
 from optsolve._jax.sparsity import loops, patterns
 from optsolve._jax.sparsity.patterns import Pattern, TooDenseError
 from optsolve._jax.sparsity.rules import IDENTITIES, RULES, all_to_all
@@ -24,8 +31,6 @@ from optsolve._jax.sparsity.values import (
     size_of,
 )
 
-_CALLS = {"call", "closed_call", "core_call", "eval_jaxpr", "jit", "remat2"}
-_CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 # Their results here need not be their results when the program runs.
 _NEVER_FOLDED = {
     "axis_index",
@@ -111,9 +116,9 @@ class _Interpreter:
             return [Value(value.aval, source=value.source) for value in inputs]
         if name in IDENTITIES:
             return inputs
-        if name in _CALLS:
+        if name in PLAIN_CALLS:
             return self.run(body_of(eqn), inputs)
-        if name in _CUSTOM_DERIVATIVES and (self.in_derivative_rule or not is_active):
+        if name in CUSTOM_DERIVATIVES and (self.in_derivative_rule or not is_active):
             return self.run(body_of(eqn), inputs)
         if not is_active:
             return _fold(eqn, inputs)

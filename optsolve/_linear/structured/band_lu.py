@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Inexact, UInt
 
+from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.vectors import dot, epsilon
-from optsolve._xla import once
 
 # XLA makes a loop one native function only if the arrays that it runs over are small.
 _CHUNK = 256

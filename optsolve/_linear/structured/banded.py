@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Inexact
 
 from optsolve._batching.control import when
 from optsolve._batching.scheduled import scheduled
+from optsolve._jax.fusion import once
 from optsolve._jax.manual_axes import vary, varying_axes
 from optsolve._linear.conditioning import is_clearly_regular, is_singular
 from optsolve._linear.direct import LogDet, common_dtype, log_product, times, verdict
@@ -29,7 +30,6 @@ from optsolve._linear.structured.base import (
 from optsolve._linear.structured.refinement import Refined
 from optsolve._linear.triangular import diagonal_factors
 from optsolve._linear.vectors import Flag, all_finite, entry, normaliser, probe
-from optsolve._xla import once
 
 
 class Banded(Structured):

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from optsolve._batching.control import branch, select, when
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Matrix,
@@ -29,7 +30,6 @@ from optsolve._programmes.kkt import FirstOrder, Multipliers
 from optsolve._programmes.path import Sides
 from optsolve._programmes.program import Rows
 from optsolve._solution import RESULTS, RUNNING, outcome, to_code
-from optsolve._xla import once
 
 # Radii are in sizes. A step combines several directions, so may be this much longer.
 _FIRST_RADIUS, _GROWTH, _SHRINKAGE = 2.0, 3.0, 0.1

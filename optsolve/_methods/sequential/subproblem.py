@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from optsolve._batching.control import when
+from optsolve._jax.fusion import once
 from optsolve._linear.vectors import (
     Flag,
     Matrix,
@@ -44,7 +45,6 @@ from optsolve._programmes.kkt import FirstOrder
 from optsolve._programmes.path import OPTIMAL, Path, Sides, is_working
 from optsolve._programmes.program import Program, Rows
 from optsolve._programmes.scaling import Scales, equilibrate
-from optsolve._xla import once
 
 # For each unknown and row: far more than a sound subproblem takes.
 _MOST_PIVOTS = 10
