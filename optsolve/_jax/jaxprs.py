@@ -112,6 +112,11 @@ def _inner_marks(eqn: core.JaxprEqn, marks: list[bool]) -> Iterator[tuple[Any, l
         yield inner, own
 
 
+def only_last(jaxpr: core.Jaxpr) -> list[bool]:
+    """A mark on the last input, which for a `Closure` is its argument."""
+    return [v is jaxpr.invars[-1] for v in jaxpr.invars]
+
+
 def marked_equations(
     jaxpr: core.Jaxpr,
     marks: Sequence[bool],

@@ -25,6 +25,7 @@ from optsolve._jax.jaxprs import (
     is_control_flow,
     marked_equations,
     name_of,
+    only_last,
     rewrite,
     without_rule,
 )
@@ -175,9 +176,8 @@ def is_costly(closure: Closure) -> bool:
 
     def find() -> bool:
         jaxpr = closure.jaxpr.jaxpr
-        moving = [v is jaxpr.invars[-1] for v in jaxpr.invars]
         equations = marked_equations(
-            jaxpr, moving, _carries_derivative, is_control_flow
+            jaxpr, only_last(jaxpr), _carries_derivative, is_control_flow
         )
         return any(e.primitive.name == "while" and any(on) for e, on in equations)
 

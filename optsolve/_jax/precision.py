@@ -12,7 +12,13 @@ from jax.extend import core
 from jaxtyping import Array
 
 from optsolve._jax.closure import Closure
-from optsolve._jax.jaxprs import as_call, is_control_flow, marked_equations, rewrite
+from optsolve._jax.jaxprs import (
+    as_call,
+    is_control_flow,
+    marked_equations,
+    only_last,
+    rewrite,
+)
 
 _GROWS = {lax.mul_p, lax.integer_pow_p, lax.square_p}
 _FOLLOWED = _GROWS | {lax.add_p, lax.sub_p, lax.neg_p, lax.broadcast_in_dim_p}
@@ -24,10 +30,9 @@ def _is(kind: Any, atom: Any) -> bool:
 
 def half_precision_epsilon(jaxpr: core.Jaxpr) -> float:
     """That of the coarsest number below float32 that depends on the last input."""
-    marks = [v is jaxpr.invars[-1] for v in jaxpr.invars]
     found = {
         jnp.finfo(v.aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
-        for eqn, marked in marked_equations(jaxpr, marks)
+        for eqn, marked in marked_equations(jaxpr, only_last(jaxpr))
         if any(marked)
         for v in eqn.outvars
         if _is(np.floating, v)

@@ -21,6 +21,7 @@ from optsolve._fits.noise import noise_sd
 from optsolve._fits.normal import Flat, Observed, flat_sigma, real_layout
 from optsolve._fits.residuals import call_on, like_y, predict
 from optsolve._jax.closure import Closure, split_arrays, trace
+from optsolve._jax.jaxprs import only_last
 from optsolve._jax.modes import supported_modes, without_backsolve
 from optsolve._linear.vectors import Scalar, Vector, matvec
 from optsolve._problem.differences import Taylor, cubic_by_differences
@@ -121,10 +122,7 @@ def _with_defined_padding(
 
     Reverse mode would otherwise multiply that NaN by zero.
     """
-    moving = [
-        v is problem.function.jaxpr.jaxpr.invars[-1]
-        for v in problem.function.jaxpr.jaxpr.invars
-    ]
+    moving = only_last(problem.function.jaxpr.jaxpr)
     reverses = all(supported_modes(problem.function, moving))
     if data.mask is None or len(data.mask) > 1 or not reverses:
         return data
