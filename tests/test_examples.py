@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -184,7 +185,8 @@ def test_the_equilibrium_layer_has_finite_gradients_from_any_key():
         updates, state = optimiser.update(gradient, state)
         return (example.eqx.apply_updates(model, updates), state), gradient
 
-    @jax.jit
+    # Here running costs more than compiling.
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
     def gradients(seed):
         model = example.Classifier(jax.random.key(seed))
         start = model, optimiser.init(model)
