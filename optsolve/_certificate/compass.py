@@ -45,6 +45,13 @@ class Compass(Examiner):
         between_axes = jnp.where(undone & (self.problem.size > 1), jnp.inf, 0)
         return jnp.where(level, self._rounding(candidate), between_axes)
 
+    def _step(self, candidate: Candidate, direction: Any, stretch: Scalar) -> Vector:
+        """Up an axis for an even `direction`, and down it for the next."""
+        floor = self.tolerance.floor(candidate.here.y, candidate.extent)
+        reach = FEW_ROUNDINGS * stretch * floor
+        axis = jnp.arange(self.problem.size, dtype=np.int32) == direction // 2
+        return jnp.where(axis, jnp.where(direction % 2 == 0, reach, -reach), 0)
+
     def examine(
         self, candidate: Candidate, probe: Probe, memory: Any
     ) -> tuple[Findings, Any]:
@@ -56,9 +63,7 @@ class Compass(Examiner):
         further = level & (stretch < problem.epsilon**-0.75) & (not problem.seeks_zero)
         direction = jnp.where(probe.count == 0, 0, bump(direction, ~further))
         stretch = jnp.where(further, _FURTHER * stretch, 1)
-        reach = FEW_ROUNDINGS * stretch * self.tolerance.floor(y, candidate.extent)
-        axis = jnp.arange(problem.size, dtype=np.int32) == direction // 2
-        step = jnp.where(axis, jnp.where(direction % 2 == 0, reach, -reach), 0)
+        step = self._step(candidate, direction, stretch)
         refuted = lower | jumps
         findings = Findings(
             jnp.where(lower, probe.seen.y, y + step),

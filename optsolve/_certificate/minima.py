@@ -44,6 +44,7 @@ from optsolve._problem.tolerance import noise_share, overflows_soon
 # Up to this many unknowns the probes span every direction.
 _MOST_PROBES = 8
 _BRACKETED = 0.99  # a share of exactly 1 is also what a slope that vanishes gives
+_AT_FLOOR = 2  # probes: the most correction that rounding explains
 GENERIC = 0.25  # the part of a probe that owes nothing to the gradient
 _CLEAR_OF_NOISE = 8
 _BENT = 0.01  # of the change in slope. A kink at the start of a probe gives a half
@@ -229,7 +230,7 @@ class Minimum(Examiner):
             correction,
             done=record.blind | saddle | (record.filled >= needed),
             accurate=bracketed & (self._error(candidate, correction * reach) <= 1),
-            at_floor=bracketed & (largest(correction) <= 2) | noisy,
+            at_floor=bracketed & (largest(correction) <= _AT_FLOOR) | noisy,
             improvable=saddle,
             at_kink=candidate.stuck & bracketed & jumps & ~noisy,
             hidden=self._hidden(candidate, found, bracketed),
@@ -239,7 +240,10 @@ class Minimum(Examiner):
         self, candidate: Candidate, found: Analysis, findings: Findings, step: Vector
     ) -> Findings:
         """`findings`, given the `step` that would be probed next."""
-        return findings
+        # Noise can explain a stall, but so can a fading slope. A new start tells which.
+        by_noise = findings.at_floor & (largest(findings.point) > _AT_FLOOR)
+        doubtful = candidate.stuck & by_noise
+        return findings._replace(improvable=findings.improvable | doubtful)
 
     def _restart(
         self, candidate: Candidate, found: Analysis, steps: Array, correction: Vector

@@ -109,6 +109,14 @@ def test_an_endless_valley_is_no_minimum_from_any_start(solver):
     assert not jax.jit(jax.vmap(solve))(*lanes).success.any()
 
 
+def test_a_stall_on_a_fading_slope_is_not_put_down_to_noise():
+    fn = lambda y, _: 1 / jnp.hypot(1, y[0] - 1.3) + jnp.hypot(2, y[1] - 2.1)
+    start = np.array([2.2, 3])
+    assert not ox.minimise(
+        fn, ox.NonlinearCG(), start, max_steps=600, throw=False
+    ).success
+
+
 def test_a_slope_and_a_shift_are_flagged():
     slope = ox.minimise(
         lambda y, _: y[0] + y[1] ** 2, ox.Auto(), (1.0, 2.0), throw=False
