@@ -397,3 +397,36 @@ def test_an_update_makes_up_for_weak_entries(u, weak):
     assert_allclose(xs * np.float32(units[:, None]), inverses @ vector, 1e-3, 1e-3)
     expected = np.diagonal(inverses, axis1=1, axis2=2)
     assert_allclose(slopes * np.float32(units[:, None]), expected, rtol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(CASES)[1:6])
+def test_a_multiple_plus_a_diagonal(name):
+    parts = CASES[name].parts(np.float64)
+    operator, dense = (
+        -2.0 * CASES[name].operator(*parts),
+        -2 * CASES[name].dense(*parts),
+    )
+    vector = _normal(len(dense))
+    if name != "Kronecker":  # the sum has no structure
+        operator += lx.DiagonalLinearOperator(jnp.asarray(vector))
+        dense += np.diag(vector)
+    found = ox.linear_solve(operator, vector).value
+    assert_allclose(found, np.linalg.solve(dense, vector), 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [sparse.COO, sparse.CSR, sparse.CSC])
+def test_each_sparse_format(kind):
+    dense, vector = np.triu(_normal(4, 4)), _normal(4)
+    found = ox.linear_solve(kind.fromdense(dense), vector).value
+    assert_allclose(found, np.linalg.solve(dense, vector), 1e-8)
+
+
+@pytest.mark.slow
+def test_a_unit_triangle_and_an_empty_determinant():
+    dense, vector = np.tril(_normal(4, 4), -1) + np.eye(4), _normal(4)
+    tags = lx.lower_triangular_tag, lx.unit_diagonal_tag
+    found = ox.linear_solve(lx.MatrixLinearOperator(jnp.asarray(dense), tags), vector)
+    assert_allclose(found.value, np.linalg.solve(dense, vector), 1e-8)
+    assert ox.slogdet(np.zeros((0, 0))) == (1, 0)
