@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import inspect
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -62,12 +62,20 @@ def arrays_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else None, tree)
 
 
+def _foreign_nodes(treedef: Any) -> Iterator[Any]:
+    """The class and static data of each node, but for ours, which hold no function."""
+    if (node := treedef.node_data()) and not node[0].__module__.startswith("optsolve."):
+        yield node
+    for child in treedef.children():
+        yield from _foreign_nodes(child)
+
+
 def python_contents(tree: PyTree, skipped: Any = ()) -> int:
-    """A hash of all but its arrays and its parts of the `skipped` types, for functions
-    that no trace of `fn` shows."""
+    """A hash of the functions that `tree` holds, which no trace of `fn` shows. Arrays
+    and parts of the `skipped` types are left out."""
     leaves, treedef = jax.tree.flatten(tree, lambda x: isinstance(x, skipped))
     others = (x for x in leaves if not isinstance(x, (_ARRAYS, skipped)))
-    return contents([treedef, *others])
+    return contents([*_foreign_nodes(treedef), *others])
 
 
 class _OtherTypesError(Exception):
